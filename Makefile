@@ -35,7 +35,7 @@ lint: .venv/.dev $(JS) proto dashboards ## Linters, type checkers, and whether g
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(if $(JS),cd js && npm run --silent lint)
-	git diff --exit-code -- sidecar/runtrace/v1 dashboards/*.json
+	git diff --exit-code -- plugin/runtrace/v1 dashboards/*.json
 
 bench: .venv-bench/.done $(JS) ## All of the benchmark, or PARTS="cost reading"; needs Go and Node
 	scripts/install-tool.sh otelcol chromium
@@ -59,9 +59,9 @@ dashboards: .venv/.dev ## Regenerate dashboards/*.json
 	$(BIN)/python dashboards/generate.py
 
 # An old protoc on purpose: its output loads on every protobuf runtime that we allow.
-proto: $(BIN)/uv ## Regenerate sidecar/runtrace/v1
+proto: $(BIN)/uv ## Regenerate plugin/runtrace/v1
 	$(UV) tool run --from grpcio-tools==1.63.2 --with 'setuptools<80' --with mypy-protobuf==3.6.0 \
-		python -m grpc_tools.protoc -Iproto --python_out=sidecar --mypy_out=quiet:sidecar \
+		python -m grpc_tools.protoc -Iproto --python_out=plugin --mypy_out=quiet:plugin \
 		proto/runtrace/v1/runtrace.proto
 
 pins: $(BIN)/uv ## Update requirements-dev.txt after a change to pyproject.toml

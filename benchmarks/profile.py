@@ -17,11 +17,11 @@ from benchmarks.workloads import WORKLOADS, generate
 from runtrace import Plugin
 from runtrace.contract import from_json, from_protobuf
 from runtrace.contract.limits import BATCH_RUNS
-from runtrace.ingest import Ingest
-from runtrace.journal.store import Journal
-from runtrace.plugin.finished import encode_finished
-from runtrace.sender.sender import Sender
-from runtrace.translate.policy import Policy
+from runtrace.export.finished import encode_finished
+from runtrace_sidecar.exporter.exporter import Sender
+from runtrace_sidecar.ingest import Ingest
+from runtrace_sidecar.journal.store import Journal
+from runtrace_sidecar.translate.policy import Policy
 
 
 def stages(folder, records, decode):

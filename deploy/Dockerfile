@@ -2,6 +2,7 @@
 FROM python:3.11-slim AS build
 WORKDIR /source
 COPY pyproject.toml requirements-dev.txt README.md LICENSE ./
+COPY plugin plugin
 COPY sidecar sidecar
 RUN python -m venv --without-pip /opt/runtrace \
  && pip --python /opt/runtrace install --no-cache-dir --constraint requirements-dev.txt .

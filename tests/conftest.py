@@ -14,7 +14,7 @@ from runtrace import Plugin
 from tests.support.backend import PROTOCOLS, Backend
 from tests.support.programs import chromium, javascript, program
 from tests.support.runs import ROOT
-from tests.support.sidecar import Sidecar, clean_env, run
+from tests.support.sidecar import SPOOL_DIR, Sidecar, clean_env, run
 from tests.support.waiting import until
 
 settings.register_profile(
@@ -29,6 +29,12 @@ settings.load_profile("seeded")
 for _name in os.environ.keys() - clean_env().keys():
     del os.environ[_name]
 os.environ |= {"GRPC_VERBOSITY": "NONE", "LANGSMITH_TRACING": "false"}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_spool(tmp_path_factory):
+    """Or a sidecar would sweep up what an earlier test run left for its port."""
+    os.environ[SPOOL_DIR] = str(tmp_path_factory.mktemp("spool"))
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import shlex
 import pytest
 from typer.main import get_command
 
-from runtrace.cli.commands import app
 from runtrace.contract.refusals import LOSSES
+from runtrace_sidecar.cli.commands import app
 from tests.support.programs import program
 from tests.support.runs import ROOT, a_run, a_span, recorded
 from tests.support.sidecar import run

@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from runtrace.cli.fevex import inspect_fevex
-from runtrace.errors import UserError
+from runtrace_sidecar.cli.fevex import inspect_fevex
+from runtrace_sidecar.errors import UserError
 from tests.support.runs import CANARY, RECORDINGS
 from tests.support.sidecar import runtrace
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from runtrace.cli import records
+from runtrace_sidecar.cli import records
 from tests.support.runs import CANARY, a_run, a_span, some_runs
 from tests.support.sidecar import runtrace
 from tests.support.waiting import free_port

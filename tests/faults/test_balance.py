@@ -17,14 +17,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from runtrace.contract.refusals import Unavailable
-from runtrace.doors.grpc_door import export
-from runtrace.ingest import Ingest
-from runtrace.journal.store import Journal
-from runtrace.plugin.queue import ExportQueue, Limits
-from runtrace.sender.outcomes import Cause, Failure
-from runtrace.sender.sender import Sender, TryLater
-from runtrace.translate.policy import Policy
+from runtrace.export.queue import ExportQueue, Limits
 from runtrace.v1 import runtrace_pb2 as pb
+from runtrace_sidecar.exporter.exporter import Sender, TryLater
+from runtrace_sidecar.exporter.outcomes import Cause, Failure
+from runtrace_sidecar.ingest import Ingest
+from runtrace_sidecar.journal.store import Journal
+from runtrace_sidecar.receivers.grpc_door import export
+from runtrace_sidecar.translate.policy import Policy
 from tests.support.otlp import spans_in
 
 MAX_QUEUED = 6

@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from runtrace.journal.store import Journal
+from runtrace_sidecar.journal.store import Journal
 from tests.support.backend import Reply
 from tests.support.runs import a_run, a_span, some_runs
 from tests.support.sidecar import peak_memory, runtrace

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from runtrace.contract.addresses import EXPORT_METHOD, SERVICE
 from runtrace.contract.content import CONTENT_KINDS
 from runtrace.contract.limits import MAX_REQUEST_BYTES
-from runtrace.plugin.finished import encode_finished
+from runtrace.export.finished import encode_finished
 from runtrace.v1 import runtrace_pb2 as pb
 from tests.support.runs import CANARY, a_run, a_span, recorded, some_runs
 from tests.support.sidecar import peak_memory

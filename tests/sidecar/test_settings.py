@@ -3,9 +3,9 @@ import stat
 
 import pytest
 
-from runtrace.errors import UserError
-from runtrace.sender.backend import read_backend
-from runtrace.settings import parse_size
+from runtrace_sidecar.errors import UserError
+from runtrace_sidecar.exporter.backend import read_backend
+from runtrace_sidecar.settings import parse_size
 from tests.support.runs import a_run
 from tests.support.sidecar import runtrace
 

@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from runtrace.journal.schema import FORMAT_VERSION
+from runtrace_sidecar.journal.schema import FORMAT_VERSION
 from tests.support.expected import assert_right_trees
 from tests.support.runs import ROOT, recorded
 from tests.support.sidecar import runtrace

@@ -7,8 +7,8 @@ from pathlib import Path
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans
 
 from runtrace.contract.from_json import decode_run, split_body
-from runtrace.translate.policy import Policy
-from runtrace.translate.translator import Translator
+from runtrace_sidecar.translate.policy import Policy
+from runtrace_sidecar.translate.translator import Translator
 from tests.support.otlp import Span
 
 ROOT = Path(__file__).parents[2]

@@ -11,15 +11,16 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from runtrace.journal.schema import Payload, open_for_reading
+from runtrace_sidecar.journal.schema import Payload, open_for_reading
 from tests.support.waiting import free_port, until, web
 
-RUNTRACE = [sys.executable, "-m", "runtrace"]
+RUNTRACE = [sys.executable, "-m", "runtrace_sidecar"]
+SPOOL_DIR = "RUNTRACE_SPOOL_DIR"
 
 
 def clean_env(**extra):
     ours = ("OTEL_", "RUNTRACE_")
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(ours) or k == SPOOL_DIR}
     return {k: v for k, v in kept.items() if not k.lower().endswith("_proxy")} | extra
 
 

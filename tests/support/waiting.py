@@ -1,4 +1,3 @@
-import os
 import socket
 import time
 from contextlib import suppress
@@ -21,10 +20,10 @@ def until(condition, timeout=30):
 
 
 def _own_ports():
-    """Below the range that the kernel hands out, and apart from the other test workers' ports."""
-    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-    first = 12_000 + 2000 * (worker % 10)
-    return cycle(range(first, first + 2000))
+    """Below the range that the kernel hands out, in a block that no other test process holds."""
+    for first in range(10_000, 32_000, 1000):
+        with suppress(OSError), socket.create_server(("127.0.0.1", first)):
+            yield from cycle(range(first + 1, first + 1000))
 
 
 _ports = _own_ports()

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, TracesData
 
 from runtrace.contract.framing import cut_within
-from runtrace.translate import fragments
-from runtrace.translate.fragments import EVENT_ATTRIBUTE, SPAN_ATTRIBUTE
+from runtrace_sidecar.translate import fragments
+from runtrace_sidecar.translate.fragments import EVENT_ATTRIBUTE, SPAN_ATTRIBUTE
 
 keys = st.text(min_size=1, max_size=200)
 texts = st.text() | st.builds(lambda c, n: c * n, st.sampled_from("aé🤖"), st.integers(0, 20_000))

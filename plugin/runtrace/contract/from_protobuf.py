@@ -1,0 +1,163 @@
+"""Decodes the protobuf form of runs into the model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from runtrace.contract import model
+from runtrace.contract.framing import has_more_than
+from runtrace.contract.limits import MAX_REQUEST_RUNS, MAX_RUN_SPANS, MIB
+from runtrace.contract.model import Model, RunTrace, SpanRecord, Status, Usage
+from runtrace.contract.refusals import TOO_MANY_RUNS, TOO_MANY_SPANS, BadRecord, Malformed, TooLarge
+from runtrace.v1 import runtrace_pb2 as pb
+
+_RUNS, _SPANS = pb.ExportEnvelope.RUNS_FIELD_NUMBER, pb.RunTrace.SPANS_FIELD_NUMBER
+_STATUSES: dict[int, Status] = {
+    pb.STATUS_COMPLETED: "completed",
+    pb.STATUS_FAILED: "failed",
+    pb.STATUS_CANCELLED: "cancelled",
+    pb.STATUS_PAUSED: "paused",
+}
+
+
+def decode_envelope(body: bytes) -> pb.ExportEnvelope:
+    if len(body) > 2 * MIB and has_more_than(MAX_REQUEST_RUNS, body, _RUNS):
+        raise TooLarge(TOO_MANY_RUNS)
+    try:
+        envelope = pb.ExportEnvelope.FromString(body)
+    except DecodeError:
+        raise Malformed("the request is not a runtrace.v1.ExportRequest") from None
+    if len(envelope.runs) > MAX_REQUEST_RUNS:
+        raise TooLarge(TOO_MANY_RUNS)
+    return envelope
+
+
+def decode_run(encoded: bytes) -> RunTrace[int]:
+    if len(encoded) > 2 * MAX_RUN_SPANS and has_more_than(MAX_RUN_SPANS, encoded, _SPANS):
+        raise BadRecord("spans", TOO_MANY_SPANS, "too_large")
+    try:
+        message = pb.RunTrace.FromString(encoded)
+    except DecodeError:
+        raise BadRecord("", "not a RunTrace: corrupt, nested too deeply or not UTF-8") from None
+    run_id, status = message.run_id, _STATUSES.get(message.status)
+    if not (run_id and status):
+        raise BadRecord("status" if run_id else "runId", "is required", run_id=run_id)
+    # Positional, here and for spans: keywords cost a third more.
+    run = RunTrace(
+        run_id,
+        message.name,
+        message.started_at,
+        message.ended_at,
+        status,
+        message.kind,
+        message.code,
+        _spans(message),
+        message.parent_run_id,
+        message.parent_span_id,
+        message.root_run_id,
+        message.traceparent,
+        message.session_id,
+        message.user_id,
+        Model(message.model, message.provider),
+        _usage(message.usage) if message.HasField("usage") else None,
+    )
+    if message.HasField("detail"):
+        detail = message.detail
+        _add_detail(run, detail)
+        run.tags = dict(sorted(detail.tags.items()))
+        run.links = [
+            model.Link(link.relation, link.traceparent, link.run_id, link.root_run_id)
+            for link in detail.links
+        ]
+    return run
+
+
+def _spans(run: pb.RunTrace) -> list[SpanRecord[int]]:
+    spans: list[SpanRecord[int]] = []
+    # A slice, because iterating a repeated field ends by raising an exception.
+    for message in run.spans[:]:
+        own_id, kind, status = message.id, message.kind, _STATUSES.get(message.status)
+        if not (own_id and status):
+            path = f"spans[{len(spans)}].{'status' if own_id else 'id'}"
+            raise BadRecord(path, "is required", run_id=run.run_id)
+        span = SpanRecord(
+            own_id,
+            message.started_at,
+            message.ended_at,
+            status,
+            message.parent_id,
+            kind,
+            message.name,
+            message.code,
+        )
+        if kind == "model":
+            span.model = Model(message.model, message.provider)
+            if seconds := message.time_to_first_chunk:
+                span.attributes = {"stream": True, "timeToFirstChunk": seconds}
+        elif call_id := message.tool_call_id:
+            span.attributes = {"toolCallId": call_id}
+        if message.HasField("usage"):
+            span.usage = _usage(message.usage)
+        if message.HasField("detail"):
+            _add_detail(span, message.detail)
+        spans.append(span)
+    return spans
+
+
+def _usage(message: pb.Usage) -> Usage:
+    counts: list[int | None] = [None] * 6
+    for field, count in message.ListFields():
+        counts[field.index] = count
+    return Usage(*counts)
+
+
+def _add_detail(target: RunTrace[int] | SpanRecord[int], detail: pb.Detail) -> None:
+    for field, value in detail.ListFields():
+        match field.name:
+            case "attributes":
+                target.attributes = _values(value) | (target.attributes or {})
+            case "annotations":
+                target.annotations = [
+                    model.Annotation(note.name, note.timestamp, _values(note.attributes))
+                    for note in value[:]
+                ]
+            case "content":
+                target.content = [model.Content(item.kind, _value(item.value)) for item in value]
+            case "cost":
+                target.cost = model.Cost(value.amount, value.currency)
+
+
+def _values(values: Mapping[str, pb.Value]) -> dict[str, Any]:
+    # Sorted, since a map's order differs between processes and a replay should not.
+    return {key: (v := values[key]).text or v.integer or _value(v) for key in sorted(values)}
+
+
+def _value(value: pb.Value) -> Any:
+    match value.WhichOneof("value"):
+        case None:
+            return None
+        case "list":
+            return [_value(item) for item in value.list.values]
+        case "map":
+            return _values(value.map.values)
+        case scalar:
+            return getattr(value, scalar)
+
+
+def decode_report(report: pb.Report) -> model.Report:
+    compactions = report.compactions
+    return model.Report(
+        report.instance,
+        report.uptime_seconds,
+        report.closing,
+        report.ephemeral,
+        report.queued,
+        report.open_runs,
+        report.paused_runs,
+        report.errors,
+        [model.Loss(loss.outcome, loss.stage, loss.reason, loss.count) for loss in report.losses],
+        model.Compactions(compactions.count, compactions.saved_tokens, compactions.removed_messages)
+        if report.HasField("compactions")
+        else None,
+    )

@@ -1,0 +1,1 @@
+"""Carries encoded runs from a host to its sidecar."""

@@ -1,0 +1,7 @@
+"""What a host imports. Nothing here imports the sidecar's code."""
+
+from runtrace.export.queue import Stats
+from runtrace.plugin.core import Plugin
+from runtrace.recorder.spans import Run, Span
+
+__all__ = ["Plugin", "Run", "Span", "Stats"]

@@ -1,0 +1,1 @@
+"""Records runs and spans in a host, and encodes them."""

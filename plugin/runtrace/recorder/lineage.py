@@ -1,0 +1,93 @@
+"""Where a run belongs: its place in a tree, and the session, user and tags that it inherits."""
+
+import json
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from runtrace.contract import ids
+from runtrace.recorder.context import Scope, current
+from runtrace.recorder.values import text
+
+
+class Labels(NamedTuple):
+    session: str = ""
+    user: str = ""
+    tags: Mapping[str, str] = {}
+
+    @classmethod
+    def of(cls, session: object, user: object, tags: Mapping[str, object] | None) -> "Labels":
+        pairs = tags.items() if isinstance(tags, Mapping) else ()
+        return cls(text(session), text(user), {text(key): text(value) for key, value in pairs})
+
+    def under(self, outer: "Labels") -> "Labels":
+        if outer is NO_LABELS:
+            return self
+        tags = {**outer.tags, **self.tags}
+        return Labels(self.session or outer.session, self.user or outer.user, tags)
+
+
+NO_LABELS = Labels()
+
+
+class Labelled(Scope):
+    def __init__(self, session: "Session", labels: Labels) -> None:
+        self.session = session
+        self.labels = labels
+
+
+class Session:
+    """Labels every run that starts inside its `with` block. It may be entered many times."""
+
+    def __init__(self, labels: Callable[[], Labels]) -> None:
+        self._labels = labels
+
+    def __enter__(self) -> None:
+        Labelled(self, self._labels()).__enter__(2)
+
+    def __exit__(self, *error: object) -> None:
+        scope = current()
+        while scope and not (isinstance(scope, Labelled) and scope.session is self):
+            scope = scope._outer
+        if scope:
+            scope._leave()
+
+
+class Place(NamedTuple):
+    """A run or one of its spans, as a parent. `span_id` is the run's id for the run itself."""
+
+    run_id: str
+    span_id: str
+    root_run_id: str
+    continued: str
+    """The traceparent that the whole tree continues, or ""."""
+    labels: Labels
+
+    def trace_id(self) -> bytes:
+        return ids.trace_id(self.root_run_id, ids.parse_traceparent(self.continued))
+
+    def traceparent(self) -> str:
+        span_id = ids.span_id(self.run_id, self.span_id)
+        return str(ids.TraceParent(self.trace_id(), span_id, ids.SAMPLED))
+
+    def save(self) -> str:
+        return json.dumps(["runtrace/1", *self[:4], *self.labels], separators=(",", ":"))
+
+    @classmethod
+    def load(cls, saved: str) -> "Place":
+        version, *place, session, user, tags = json.loads(saved)
+        if version != "runtrace/1":
+            raise ValueError(version)
+        run_id, span_id, root_run_id, continued = map(text, place)
+        return cls(run_id, span_id, root_run_id, continued, Labels.of(session, user, tags))
+
+
+def ambient_traceparent() -> str:
+    """The current OpenTelemetry span. A host that has not imported the API has none."""
+    api = sys.modules.get("opentelemetry.trace")
+    context = api and api.get_current_span().get_span_context()
+    return as_traceparent(context) if context and context.is_valid else ""
+
+
+def as_traceparent(context: Any) -> str:
+    return f"00-{context.trace_id:032x}-{context.span_id:016x}-{context.trace_flags:02x}"

@@ -1,3 +1,0 @@
-from runtrace.cli import main
-
-main()

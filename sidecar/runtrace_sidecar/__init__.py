@@ -1,0 +1,1 @@
+"""The sidecar: takes runs in, keeps them on disk, and delivers them as OTLP."""

@@ -1,0 +1,3 @@
+from runtrace_sidecar.cli import main
+
+main()

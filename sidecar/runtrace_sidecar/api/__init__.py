@@ -1,0 +1,1 @@
+"""The routes that read: the API, the page and the probes."""

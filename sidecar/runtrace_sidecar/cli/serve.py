@@ -1,0 +1,48 @@
+"""`runtrace serve`."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+
+from runtrace import __version__
+from runtrace.contract.limits import MIB
+from runtrace.contract.logs import logger
+from runtrace_sidecar.cli.terminal import plain
+from runtrace_sidecar.exporter.backend import Backend, read_backend
+from runtrace_sidecar.server import Sidecar
+from runtrace_sidecar.settings import Settings
+
+
+def serve_until_signalled(settings: Settings) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logger.setLevel(logging.INFO)
+    # Blocked in every thread: a handler would not wake this one if another got the signal.
+    stops = {signal.SIGTERM, signal.SIGINT}
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+    backend = read_backend(os.environ)
+    with Sidecar(settings, backend) as sidecar:
+        # A batch makes many short-lived objects and no cycles; collecting among them is waste.
+        gc.freeze()
+        gc.set_threshold(20_000)
+        # Freeing one large block makes glibc keep buffers up to that size for reuse. Otherwise
+        # each request's pages go back to the kernel and are faulted in again.
+        bytes(4 * MIB)
+        print(_banner(sidecar, settings, backend), flush=True)
+        signal.sigwait(stops)
+    pending = int(sidecar.journal.ledger.get("runs", "pending"))
+    print(f"stopped; {pending} pending run(s) stay in the journal", file=sys.stderr)
+
+
+def _banner(sidecar: Sidecar, settings: Settings, backend: Backend | None) -> str:
+    embedded = "stay in the journal (embedded mode); set OTEL_EXPORTER_OTLP_ENDPOINT to export them"
+    lines = {
+        "gRPC": sidecar.grpc + (" (TLS)" if settings.tls_cert else ""),
+        "HTTP": sidecar.url,
+        "metrics": sidecar.metrics_url,
+        "journal": str(sidecar.journal.path),
+        "content": ", ".join(sorted(settings.content)) or "none (metadata only)",
+        "traces": f"go to {backend}" if backend else embedded,
+    }
+    return f"runtrace {__version__}\n" + "\n".join(f"  {k:8} {plain(v)}" for k, v in lines.items())

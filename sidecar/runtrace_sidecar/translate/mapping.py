@@ -1,0 +1,94 @@
+"""The whole mapping from our names to OpenTelemetry's, and the list of what counts as metadata.
+
+Names follow the GenAI semantic conventions. The `openinference.*` and `langfuse.*` hints cover
+the operations that Phoenix and Langfuse do not recognise by themselves.
+"""
+
+from typing import NamedTuple
+
+SKILL_TOOL = "fevex__load_skill"
+MAX_FIELD_CHARS = 256
+
+RUN_ID = "runtrace.run.id"
+RUN_PARENT_ID = "runtrace.run.parent_id"
+RUN_ROOT_ID = "runtrace.run.root_id"
+SESSION = "gen_ai.conversation.id"
+PROVIDER = "gen_ai.provider.name"
+SKILL_LOAD = "runtrace.tool.skill_load"
+USER = "user.id"
+TAG_PREFIX = "runtrace.tag."
+ALLOWED_PREFIX = "runtrace.attribute."
+LINK_RELATION = "runtrace.link.relation"
+COST_AMOUNT = "runtrace.cost.amount"
+COST_CURRENCY = "runtrace.cost.currency"
+
+# In the order of Usage's fields. Only model calls use `gen_ai.usage.*`, so that a sum over a
+# trace counts nothing twice. Phoenix and Langfuse read `cache_creation`, not `cache_write`.
+CALL_USAGE = (
+    "gen_ai.usage.input_tokens",
+    "gen_ai.usage.output_tokens",
+    "runtrace.call.total_tokens",
+    "gen_ai.usage.cache_read.input_tokens",
+    "gen_ai.usage.cache_creation.input_tokens",
+    "gen_ai.usage.reasoning.output_tokens",
+)
+ROLLED_UP_USAGE = (
+    "runtrace.usage.input_tokens",
+    "runtrace.usage.output_tokens",
+    "runtrace.usage.total_tokens",
+    "runtrace.usage.cache_read_tokens",
+    "runtrace.usage.cache_write_tokens",
+    "runtrace.usage.reasoning_tokens",
+)
+
+CONTENT = {
+    "run.input": "input.value",
+    "run.output": "output.value",
+    "model.input": "input.value",
+    "model.output": "output.value",
+    "tool.input": "gen_ai.tool.call.arguments",
+    "tool.output": "gen_ai.tool.call.result",
+    "error.message": "runtrace.content.error_message",
+    "expectedOutput": "runtrace.content.expected_output",
+    "constraints": "runtrace.content.constraints",
+    "handoff.reason": "runtrace.content.handoff_reason",
+    "pause.reason": "runtrace.content.pause_reason",
+}
+
+
+class Shape(NamedTuple):
+    """What the spans of one kind share. Each is named by `verb` and its subject."""
+
+    verb: str
+    subject_key: str = ""
+    attributes: dict[str, str] = {}
+    client: bool = False
+
+
+_OPERATION = "gen_ai.operation.name"
+_CHAIN = {"openinference.span.kind": "CHAIN", "langfuse.observation.type": "chain"}
+_WORKFLOW = Shape(
+    "invoke_workflow", "gen_ai.workflow.name", {_OPERATION: "invoke_workflow", **_CHAIN}
+)
+
+# By the attribute that carries the kind, then by the kind. Any other kind is a plain span.
+RUN_KIND, SPAN_KIND = "runtrace.run.kind", "runtrace.span.kind"
+SHAPES = {
+    (RUN_KIND, "agent"): Shape("invoke_agent", "gen_ai.agent.name", {_OPERATION: "invoke_agent"}),
+    (RUN_KIND, "workflow"): _WORKFLOW,
+    (RUN_KIND, "team"): _WORKFLOW,
+    (RUN_KIND, "request"): Shape("request"),
+    (SPAN_KIND, "model"): Shape("chat", "gen_ai.request.model", {_OPERATION: "chat"}, client=True),
+    (SPAN_KIND, "tool"): Shape("execute_tool", "gen_ai.tool.name", {_OPERATION: "execute_tool"}),
+    (SPAN_KIND, "step"): Shape("step", attributes=_CHAIN),
+}
+PLAIN = Shape("")
+
+
+def outcome(status: str, code: str) -> dict[str, str]:
+    attributes = {"runtrace.status": status}
+    if code:
+        attributes["runtrace.code"] = code[:MAX_FIELD_CHARS]
+    if status == "failed":
+        attributes["error.type"] = code[:MAX_FIELD_CHARS] or "_OTHER"
+    return attributes
