@@ -1,5 +1,30 @@
 import pytest
 
+from runtrace import Run, Span
+
+CHANGES = ["usage", "cost", "set", "annotate", "content", "pause", "fail", "first_chunk", "link"]
+CHANGES += ["update", "move"]
+
+
+@pytest.fixture(autouse=True)
+def _ended_spans_stay_as_they_are(monkeypatch):
+    """An ended span may have left the host already."""
+    late = []
+
+    def watched(method):
+        def change(span, /, *arguments, **options):
+            if span.ended:
+                late.append(f"{method.__name__} on an ended {span.kind}")
+            return method(span, *arguments, **options)
+
+        return change
+
+    for name in CHANGES:
+        owner = Span if hasattr(Span, name) else Run
+        monkeypatch.setattr(owner, name, watched(getattr(owner, name)))
+    yield
+    assert late == []
+
 
 @pytest.fixture
 def attached(stack):

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 
@@ -36,9 +35,7 @@ def rig(runtime, stack):
     rig.handle = rig.attach(stack.plugin)
     yield rig
     until(lambda: stack.plugin.stats().open_runs == 0, timeout=5)
-    assert not getattr(rig.handle, "_open", None)
-    assert not getattr(rig.handle, "_nodes", None)
-    assert runtime != "pydantic_ai" or not sys.modules["runtrace.plugin.pydantic_ai"]._traced
+    until(lambda: len(rig.handle.tracker) == 0, timeout=5)
     rig.handle.detach()
     assert CANARY.encode() not in b"".join(sent + stack.backend.accepted)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from runtrace.plugin import adapter
+from runtrace.plugin import adapter, tracker
 
 
 @pytest.mark.parametrize(
@@ -14,7 +14,7 @@ def test_a_missing_or_old_runtime_is_named(distribution, words):
 
 
 def test_what_an_adapter_tracks_is_bounded():
-    tracked = adapter.Tracked(3)
+    tracked = tracker.Bounded(3)
     for number in range(10):
         tracked.keep(number, number)
     assert list(tracked) == [7, 8, 9]

@@ -2,19 +2,17 @@
 
 import functools
 import re
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, cast
+from typing import Any, ClassVar, Protocol, Self, TypeVar, cast
 
-from runtrace.plugin import core
 from runtrace.plugin.core import Plugin
-from runtrace.recorder.lineage import Place, ambient_traceparent
+from runtrace.plugin.recording import Recorder, finders
+from runtrace.plugin.tracker import Bounded, Tracker
+from runtrace.recorder.lineage import Place
 from runtrace.recorder.spans import Run, Span
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
-V = TypeVar("V")
 
 
 def require(distribution: str, oldest: str, extra: str) -> None:
@@ -33,22 +31,8 @@ def require(distribution: str, oldest: str, extra: str) -> None:
 
 
 class Observer(Protocol):
-    plugin: Plugin
+    recorder: Recorder
     active: bool
-
-
-class Tracked(dict[Any, V], Generic[V]):
-    """Forgets its oldest entry when full, since a runtime may never say that something ended."""
-
-    def __init__(self, limit: int = 50_000) -> None:
-        self._limit = limit
-
-    def keep(self, key: object, value: V) -> V:
-        self[key] = value
-        if len(self) > self._limit:
-            with suppress(RuntimeError, KeyError):  # Another thread got there first.
-                del self[next(iter(self))]
-        return value
 
 
 def contained(hook: Hook) -> Hook:
@@ -59,16 +43,10 @@ def contained(hook: Hook) -> Hook:
         try:
             return hook(adapter, *args, **kwargs) if adapter.active else None
         except Exception as error:
-            adapter.plugin._hub.fault(error)
+            adapter.recorder.fault(error)
             return None
 
     return cast(Hook, safe)
-
-
-def raised_since(earlier: BaseException | None) -> BaseException | None:
-    """The exception that is unwinding the caller, unless it was already being handled earlier."""
-    error = sys.exception()
-    return None if error is earlier else error
 
 
 def report_usage(
@@ -93,31 +71,37 @@ class Pauses:
     """
 
     def __init__(self) -> None:
-        self.places = Tracked[Place](10_000)
+        self._places = Bounded[Place](10_000)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._places
 
     def note(self, run: Run, key: str) -> None:
-        place = self.places.keep(key, run._place())
-        if (place.root_run_id, place.continued) != (key, ""):
-            run._details().links.add(relation="may_resume_in", run_id=key)
+        place = self._places.keep(key, run.place())
+        if place.root_run_id != key or place.continued:
+            run.link("may_resume_in", run_id=key)
 
     def resume(self, run: Run, key: str) -> None:
-        """Call before `run` has a child run."""
-        paused = self.places.pop(key, None)
+        """Call as early as can be: a run whose place is final only gets the link."""
+        paused = self._places.pop(key, None)
         if paused:
-            run._link("resumes", paused.traceparent())
-        if not run._parent:
-            run._move(paused, key)
+            run.link("resumes", traceparent=paused.traceparent())
+        if not run.has_parent:
+            run.move(paused or key)
 
 
 class Adapter:
     """Observes one runtime for the whole process. This is the handle that `attach` returns."""
 
-    _attached: ClassVar[dict[object, Any]] = {}
+    _attached: ClassVar[dict[type, Any]] = {}
 
-    def __init__(self, plugin: Plugin) -> None:
+    def __init__(self, plugin: Plugin, settings: tuple[object, ...] = ()) -> None:
         self.plugin = plugin
+        self.settings = settings
+        self.recorder = plugin.recorder
         self.active = True
-        self._pauses = Pauses()
+        self.tracker = Tracker[Any]()
+        self.pauses = Pauses()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -125,35 +109,37 @@ class Adapter:
     @classmethod
     def attach(cls, plugin: Plugin, *settings: object) -> Self:
         """The same call again changes nothing. Another one replaces the first."""
-        known: tuple[object, Self] | None = cls._attached.get(cls)
-        if known and known[1].active and known[0] == (plugin, settings):
-            return known[1]
+        known: Self | None = cls._attached.get(cls)
+        if known and known.active and known.plugin is plugin and known.settings == settings:
+            return known
         if known:
-            known[1].detach()
-        adapter = cls(plugin)
-        adapter._hook_in(*settings)
-        cls._attached[cls] = ((plugin, settings), adapter)
-        core.finders.append(adapter._current)
+            known.detach()
+        adapter = cls(plugin, settings)
+        adapter.hook_in(*settings)
+        cls._attached[cls] = adapter
+        finders.append(adapter.current)
         return adapter
 
     def detach(self) -> None:
         """Stop observing. Runs that are under way end as `cancelled`, with code `detached`."""
         if self.active:
             self.active = False
-            core.finders.remove(self._current)
-            for span in self._hook_out():
-                span._run.end("cancelled", "detached")
+            finders.remove(self.current)
+            self.hook_out()
+            self.tracker.abandon("detached")
 
-    def _new_run(self, name: str, kind: str, parent: Span | None) -> Run:
-        return self.plugin._start(name, kind, parent, ambient_traceparent(), or_nearer=True)
-
-    def _hook_in(self, *settings: Any) -> None:
-        raise NotImplementedError
-
-    def _hook_out(self) -> list[Span]:
-        """Also forgets the open spans, and returns them."""
-        raise NotImplementedError
-
-    def _current(self) -> Span | None:
+    def current(self) -> Span | None:
         """Our span for the work that the runtime says the calling code is in."""
+        return self.tracker.span_of(self.current_key())
+
+    # What each adapter gives
+
+    def hook_in(self, *settings: Any) -> None:
+        raise NotImplementedError
+
+    def hook_out(self) -> None:
+        raise NotImplementedError
+
+    def current_key(self) -> object:
+        """The runtime's id for the work that the calling code is in."""
         raise NotImplementedError

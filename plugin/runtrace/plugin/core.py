@@ -1,31 +1,21 @@
 """The plugin's public face."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, Self
 
 from runtrace.contract.addresses import DEFAULT_GRPC
 from runtrace.contract.content import content_kinds
-from runtrace.contract.ids import parse_traceparent
 from runtrace.contract.limits import MIB
 from runtrace.export.queue import Limits, Stats
 from runtrace.export.transport import Target
 from runtrace.plugin.hub import Hub
-from runtrace.recorder import context
-from runtrace.recorder.lineage import (
-    NO_LABELS,
-    Labelled,
-    Labels,
-    Place,
-    Session,
-    ambient_traceparent,
-)
+from runtrace.plugin.recording import Recorder, surroundings
+from runtrace.recorder.lineage import NO_LABELS, Labels, Session
 from runtrace.recorder.spans import Run, Span
 from runtrace.recorder.values import text
 from runtrace.v1.runtrace_pb2 import RunTrace
-
-finders: list[Callable[[], Span | None]] = []
-"""The adapters' ways to find the current span, for runtimes that keep their own context."""
 
 
 class Plugin:
@@ -81,6 +71,11 @@ class Plugin:
             enabled=env("RUNTRACE_DISABLED", "").strip().lower() != "true",
         )
 
+    @cached_property
+    def recorder(self) -> Recorder:
+        """For adapters."""
+        return Recorder(self._hub)
+
     def run(
         self,
         name: str,
@@ -109,52 +104,19 @@ class Plugin:
             run_id: A globally unique id, if you have one.
         """
         try:
-            given = Labels.of(session, user, tags) if session or user or tags else None
-            return self._start(
-                name, kind, parent, ambient_traceparent(), resumes, traceparent, given, run_id
+            return self.recorder.start_run(
+                name,
+                kind,
+                surroundings(),
+                parent=parent,
+                resumes=resumes,
+                traceparent=text(traceparent) if traceparent else "",
+                labels=Labels.of(session, user, tags) if session or user or tags else None,
+                run_id=text(run_id) if run_id else "",
             )
         except Exception as error:  # Such as a saved context that is not one of ours.
             self._hub.fault(error)
             return self._hub.start(name, kind, None)
-
-    def _start(
-        self,
-        name: str,
-        kind: str,
-        parent: Span | str | None,
-        ambient: str,
-        resumes: Span | str | None = None,
-        traceparent: str | None = None,
-        given: Labels | None = None,
-        run_id: str | None = None,
-        *,
-        or_nearer: bool = False,
-    ) -> Run:
-        """With `or_nearer`, a span that the host opened inside `parent` takes its place."""
-        enclosing, labels = _surroundings()
-        nearest = parent or enclosing
-        if or_nearer and enclosing and isinstance(parent, Span):
-            same_tree = enclosing._run._root_id == parent._run._root_id
-            if same_tree and enclosing._started_at > parent._started_at:
-                nearest = enclosing
-        above, continued = _place(nearest) if nearest else None, ambient
-        if traceparent and not parent and parse_traceparent(text(traceparent)):
-            above, continued = None, text(traceparent)
-        paused = _place(resumes) if resumes else None
-        if paused and not (parent or (above and above.root_run_id == paused.root_run_id)):
-            above = paused
-        if above and labels is not above.labels:
-            labels = labels.under(above.labels)
-        if given:
-            labels = given.under(labels)
-        run = self._hub.start(name, kind, above, continued, labels, text(run_id) if run_id else "")
-        if paused:
-            run._link("resumes", paused.traceparent())
-        if ambient:
-            run._ambient = ambient
-            if ambient not in (run._continued, isinstance(nearest, Span) and nearest._run._ambient):
-                run._link("ambient", ambient)
-        return run
 
     def session(
         self,
@@ -169,11 +131,11 @@ class Plugin:
         except Exception as error:
             self._hub.fault(error)
             labels = NO_LABELS
-        return Session(lambda: labels.under(_surroundings()[1]))
+        return Session(lambda: labels.under(surroundings().labels))
 
     def current(self) -> Span | None:
         """The innermost run or span around the calling code."""
-        return _surroundings()[0]
+        return surroundings().span
 
     def export(self, trace: RunTrace | Mapping[str, Any]) -> None:
         """Queue a finished run: a RunTrace message, or a mapping in its JSON form."""
@@ -215,23 +177,3 @@ class Plugin:
 
     def __exit__(self, *error: object) -> None:
         self.shutdown()
-
-
-def _surroundings() -> tuple[Span | None, Labels]:
-    span, scope = None, context.current()
-    labels = None
-    while scope and not (span and labels):
-        if isinstance(scope, Span):
-            span = span or scope
-            labels = labels or (scope._labels if isinstance(scope, Run) else None)
-        elif isinstance(scope, Labelled):
-            labels = labels or scope.labels
-        scope = scope._outer
-    for find in finders:
-        if (found := find()) and not (span and span._started_at > found._started_at):
-            span = found
-    return span, labels or (span._run._labels if span else NO_LABELS)
-
-
-def _place(given: Span | str) -> Place:
-    return given._place() if isinstance(given, Span) else Place.load(given)

@@ -7,8 +7,9 @@ import re
 from typing import Any
 from uuid import UUID
 
-from runtrace.plugin.adapter import Adapter, Tracked, contained, report_usage, require
+from runtrace.plugin.adapter import Adapter, contained, report_usage, require
 from runtrace.plugin.core import Plugin
+from runtrace.plugin.tracker import Bounded, Tracker, Work
 from runtrace.recorder.lineage import Place
 from runtrace.recorder.spans import Run, Span
 
@@ -42,10 +43,10 @@ _slot = _Slot()
 register_configure_hook(_slot, True)  # type: ignore[arg-type]
 
 
-class _Work:
-    """One of LangChain's runs. Its children go under `span`, which it ends if it `owns` it."""
+class _Work(Work):
+    """One of LangChain's runs."""
 
-    owns = False
+    span: Span
     wrapper: Run | None = None
     resuming = False
     carrying_on = False
@@ -53,32 +54,30 @@ class _Work:
     history: int | None = None
     summarised = False
 
-    def __init__(self, span: Span, parent: "_Work | None", name: str, metadata: Metadata) -> None:
-        self.span = span
-        self.parent = parent
-        self.root: Run = parent.root if parent else span._run
-        self.in_graph: bool = parent.in_graph if parent else False
+    def __init__(self, above: "_Work | None", name: str, metadata: Metadata, root: Run) -> None:
+        super().__init__(above)
+        if not above:
+            self.span = self.wrapper = root
+        self.root = root
+        self.in_graph: bool = above.in_graph if above else False
         self.name = name
         self.metadata = metadata
 
 
 class _Handler(Adapter, GraphCallbackHandler):
     run_inline = True  # Otherwise each async callback costs a trip to a thread.
+    tracker: Tracker[_Work]
 
-    def _hook_in(self) -> None:
-        self._open = Tracked[_Work]()
-        self._latest = Tracked[Place](1000)  # By thread, for runs that stopped at a breakpoint.
+    def hook_in(self) -> None:
+        self._latest = Bounded[Place](1000)  # By thread, for runs that stopped at a breakpoint.
         _slot.handler = self
 
-    def _hook_out(self) -> list[Span]:
+    def hook_out(self) -> None:
         _slot.handler = None
-        spans, self._open = [work.span for work in list(self._open.values())], Tracked()
-        return spans
 
-    def _current(self) -> Span | None:
+    def current_key(self) -> object:
         manager = (var_child_runnable_config.get() or {}).get("callbacks")
-        work = self._open.get(getattr(manager, "parent_run_id", None))
-        return work.span if work else None
+        return getattr(manager, "parent_run_id", None)
 
     def _start_run(
         self, name: str, metadata: Metadata, parent: Span | None, node: str = "model"
@@ -86,21 +85,14 @@ class _Handler(Adapter, GraphCallbackHandler):
         # A graph inside an agent inherits that agent's metadata, so its first node must agree.
         is_agent = metadata.get("ls_integration") == "langchain_create_agent"
         kind = "agent" if is_agent and _AGENT_NODE.fullmatch(node) else "workflow"
-        run = self._new_run(name, kind, parent)
-        run._default_session(metadata.get("thread_id"))
+        run = self.recorder.observed_run(name, kind, parent)
+        run.default_session(metadata.get("thread_id"))
         return run
 
     def _begin(self, run_id: UUID, parent_id: UUID | None, name: str, metadata: Any) -> _Work:
-        parent, metadata = self._open.get(parent_id), metadata or {}
-        work = _Work(
-            parent.span if parent else self._start_run(name, metadata, None), parent, name, metadata
-        )
-        if not parent:
-            work.wrapper = work.span._run
-        return self._open.keep(run_id, work)
-
-    def _own(self, work: _Work, span: Span) -> None:
-        work.span, work.owns = span, True
+        above, metadata = self.tracker.get(parent_id), metadata or {}
+        root = above.root if above else self._start_run(name, metadata, None)
+        return self.tracker.keep(run_id, _Work(above, name, metadata, root))
 
     @contained
     def on_chain_start(
@@ -108,8 +100,8 @@ class _Handler(Adapter, GraphCallbackHandler):
         tags: list[str] | None = None, metadata: Metadata | None = None, **more: Any,
     ) -> None:  # fmt: skip
         work = self._begin(run_id, parent_run_id, more.get("name") or "chain", metadata)
-        if work.parent and tags and any(tag.startswith("graph:step:") for tag in tags):
-            self._begin_node(work, work.parent, hidden="langsmith:hidden" in tags)
+        if work.above and tags and any(tag.startswith("graph:step:") for tag in tags):
+            self._begin_node(work, work.above, hidden="langsmith:hidden" in tags)
             if isinstance(inputs, dict) and isinstance(inputs.get("messages"), list):
                 work.history = len(inputs["messages"])
         else:
@@ -121,33 +113,32 @@ class _Handler(Adapter, GraphCallbackHandler):
         if not graph.in_graph and (thread := node.metadata.get("thread_id")) is not None:
             # A task keeps its namespace when it is resumed, in any process.
             node.task = f"{thread}/{node.metadata.get('langgraph_checkpoint_ns')}"
+            last = self._latest.get(thread)
             if graph.resuming:
-                self._pauses.resume(graph.root, node.task)
-            elif (
-                graph.carrying_on and not graph.root._parent and (last := self._latest.get(thread))
-            ):
-                graph.root._link("resumes", last.traceparent())
-                graph.root._move(last, "")
+                self.pauses.resume(graph.root, node.task)
+            elif graph.carrying_on and last and not graph.root.has_parent:
+                graph.root.link("resumes", traceparent=last.traceparent())
+                graph.root.move(last)
             graph.resuming = graph.carrying_on = False
-            self._latest.keep(thread, graph.root._place())
+            self._latest.keep(thread, graph.root.place())
         # Nothing says that a chain is a graph until one of its nodes starts.
         if not graph.wrapper:
             graph.span = graph.wrapper = self._start_run(
                 graph.name, graph.metadata, graph.span, node.name
             )
         run = node.span = graph.wrapper
-        if run._kind != "agent" and not hidden:
-            self._own(node, run.step(node.name))
+        if run.kind != "agent" and not hidden:
+            node.own(run.step(node.name))
 
     @contained
     def on_interrupt(self, event: Any) -> None:
         """Heard only where the handler is also passed in `callbacks`; it covers breakpoints."""
-        if work := self._open.get(event.run_id):
+        if work := self.tracker.get(event.run_id):
             _pause(work)
 
     @contained
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **more: Any) -> None:
-        work = self._open.get(run_id)
+        work = self.tracker.get(run_id)
         if work and work.summarised and isinstance(outputs, dict):
             # The update is a marker that removes all, the summary, and the messages that are kept.
             kept = len(outputs.get("messages", ())) - 2
@@ -161,12 +152,12 @@ class _Handler(Adapter, GraphCallbackHandler):
     ) -> None:  # fmt: skip
         work = self._begin(run_id, parent_run_id, _name(serialized, more), metadata)
         model, provider = work.metadata.get("ls_model_name"), work.metadata.get("ls_provider")
-        self._own(work, work.span.model(model, provider=provider))
+        work.own(work.span.model(model, provider=provider))
         if work.metadata.get("lc_source") == "summarization":
             work.span.set(purpose="compaction")
-            node = work.parent
+            node = work.above
             while node and node.history is None:
-                node = node.parent
+                node = node.above
             if node:
                 node.summarised = True
 
@@ -174,7 +165,7 @@ class _Handler(Adapter, GraphCallbackHandler):
 
     @contained
     def on_llm_new_token(self, token: Any, *, run_id: UUID, **more: Any) -> None:
-        if work := self._open.get(run_id):
+        if work := self.tracker.get(run_id):
             work.span.first_chunk()
 
     @contained
@@ -187,7 +178,7 @@ class _Handler(Adapter, GraphCallbackHandler):
         # Each of several candidates repeats the usage of the whole call.
         first = next((each for group in response.generations for each in group), None)
         usage = getattr(getattr(first, "message", None), "usage_metadata", None)
-        if not (work := self._open.get(run_id)):
+        if not (work := self.tracker.get(run_id)):
             return
         if not usage:  # A completion model, or one that reported nothing.
             counts = (response.llm_output or {}).get("token_usage") or {}
@@ -214,13 +205,13 @@ class _Handler(Adapter, GraphCallbackHandler):
         metadata: Metadata | None = None, **more: Any,
     ) -> None:  # fmt: skip
         work = self._begin(run_id, parent_run_id, _name(serialized, more), metadata)
-        self._own(work, work.span.tool(work.name, call_id=more.get("tool_call_id")))
+        work.own(work.span.tool(work.name, call_id=more.get("tool_call_id")))
 
     @contained
     def on_tool_end(self, output: Any, *, run_id: UUID, **more: Any) -> None:
         # A tool that handles its own error returns a message that says so.
         failed = getattr(output, "type", None) == "tool" and output.status == "error"
-        if failed and (work := self._open.get(run_id)):
+        if failed and (work := self.tracker.get(run_id)):
             work.span.fail()
         self._end(run_id)
 
@@ -230,7 +221,7 @@ class _Handler(Adapter, GraphCallbackHandler):
         metadata: Metadata | None = None, **more: Any,
     ) -> None:  # fmt: skip
         work = self._begin(run_id, parent_run_id, _name(serialized, more), metadata)
-        self._own(work, work.span.span(work.name, kind="memory"))
+        work.own(work.span.span(work.name, kind="memory"))
 
     @contained
     def on_retriever_end(self, documents: Any, *, run_id: UUID, **more: Any) -> None:
@@ -243,30 +234,30 @@ class _Handler(Adapter, GraphCallbackHandler):
         if not isinstance(error, GraphBubbleUp):
             return self._end(run_id, error)
         # LangGraph raises to hand off, and to pause. The root then ends as if nothing happened.
-        if not isinstance(error, ParentCommand) and (work := self._open.get(run_id)):
-            if work.owns:
-                work.span._status = "paused"
+        if not isinstance(error, ParentCommand) and (work := self.tracker.get(run_id)):
+            if work.owns_span:
+                work.span.update(status="paused")
             _pause(work)
             if work.task:
-                self._pauses.note(work.root, work.task)
+                self.pauses.note(work.root, work.task)
         return self._end(run_id)
 
     on_llm_error = on_tool_error = on_retriever_error = on_chain_error
 
     def _end(self, run_id: UUID, error: BaseException | None = None) -> None:
-        if work := self._open.pop(run_id, None):
-            if work.owns:
+        if work := self.tracker.pop(run_id, None):
+            if work.owns_span:
                 work.span.end(error=error)
             if work.wrapper:
                 if isinstance(error, Exception):  # One branch may pause while another fails.
-                    work.wrapper._status = "failed"
+                    work.wrapper.fail()
                 work.wrapper.end(error=error)
 
 
 def _pause(work: _Work) -> None:
     """A node of the outermost graph pauses the chains around that graph too."""
-    for run in (work.span._run, work.root) if work.task else (work.span._run,):
-        if run._status != "paused":
+    for run in (work.span.run, work.root) if work.task else (work.span.run,):
+        if run.status != "paused" and not run.ended:
             run.pause("interrupt")
 
 

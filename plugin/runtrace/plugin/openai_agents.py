@@ -4,11 +4,12 @@ An agent is a run. The target of a handoff is a child of the agent that handed o
 that you named is a workflow run above them.
 """
 
-import sys
+from dataclasses import dataclass
 from typing import Any
 
-from runtrace.plugin.adapter import Adapter, Tracked, contained, raised_since, report_usage, require
+from runtrace.plugin.adapter import Adapter, contained, report_usage, require
 from runtrace.plugin.core import Plugin
+from runtrace.plugin.tracker import Tracker, Work
 from runtrace.recorder.spans import Run, Span
 
 require("openai-agents", "0.30.0", "openai-agents")
@@ -32,13 +33,19 @@ def attach(plugin: Plugin, *, keep_openai_upload: bool = True) -> Adapter:
     return _Processor.attach(plugin, keep_openai_upload)
 
 
+@dataclass
 class _Task:
     """One call of the runner. Its last agent stays open until it ends, for its compaction."""
 
-    def __init__(self) -> None:
-        self.agent: _Agent | None = None
-        self.explained = [0, 0]
-        """Input and output tokens that its turns account for."""
+    agent: "_Agent | None" = None
+    explained_input: int = 0
+    explained_output: int = 0
+
+    def explain(self, usage: dict[str, int] | None) -> None:
+        """Note tokens of its total that a span accounts for."""
+        if usage:
+            self.explained_input += usage.get("input_tokens", 0)
+            self.explained_output += usage.get("output_tokens", 0)
 
 
 class _Agent:
@@ -50,10 +57,9 @@ class _Agent:
         self.run = run
 
 
-class _Node:
-    """One of the SDK's spans. Its children go under `span`."""
+class _Node(Work):
+    """One of the SDK's spans."""
 
-    owns = False
     started = False
     refused = False
     in_turn = False
@@ -61,16 +67,20 @@ class _Node:
     last_child: Run | None = None
 
     def __init__(self, above: "_Node | None") -> None:
-        self.above = above
-        self.span: Span | None = above.span if above else None
+        super().__init__(above)
         self.agent: _Agent | None = above.agent if above else None
         self.task: _Task | None = above.task if above else None
-        self.handling = sys.exception()
+
+    def abandon(self, code: str) -> None:
+        super().abandon(code)
+        if self.task and self.task.agent:
+            self.task.agent.run.end("cancelled", code)
 
 
 class _Processor(Adapter, tracing.TracingProcessor):
-    def _hook_in(self, keep_openai_upload: bool) -> None:
-        self._nodes = Tracked[_Node]()
+    tracker: Tracker[_Node]
+
+    def hook_in(self, keep_openai_upload: bool) -> None:
         self._removed = [
             processor
             for processor in tracing.get_trace_processors()
@@ -80,53 +90,45 @@ class _Processor(Adapter, tracing.TracingProcessor):
             tracing.remove_trace_processor(processor)
         tracing.add_trace_processor(self)
 
-    def _hook_out(self) -> list[Span]:
+    def hook_out(self) -> None:
         tracing.remove_trace_processor(self)
         for processor in self._removed:
             tracing.add_trace_processor(processor)
-        nodes, self._nodes = list(self._nodes.values()), Tracked()
-        waiting = [node.task.agent.run for node in nodes if node.task and node.task.agent]
-        return [node.span for node in nodes if node.span] + [*waiting]
 
-    def _current_node(self) -> _Node | None:
-        span = tracing.get_current_span()
-        trace = tracing.get_current_trace()
-        return self._nodes.get(span.span_id if span else trace and trace.trace_id)
-
-    def _current(self) -> Span | None:
-        node = self._current_node()
-        return node.span if node else None
+    def current_key(self) -> object:
+        span, trace = tracing.get_current_span(), tracing.get_current_trace()
+        return span.span_id if span else trace and trace.trace_id
 
     def shutdown(self) -> None:
         """The plugin drains by itself when the process exits."""
 
     def force_flush(self) -> None:
-        self.plugin._hub.queue.wait(5)
+        self.recorder.drain(5)
 
     @contained
     def on_trace_start(self, trace: Any) -> None:
         if trace.name != _UNNAMED:
-            node = self._nodes.keep(trace.trace_id, _Node(None))
+            node = self.tracker.keep(trace.trace_id, _Node(None))
             node.span = self._start_run(trace.name, "workflow", None, trace.trace_id)
 
     @contained
     def on_trace_end(self, trace: Any) -> None:
-        if (node := self._nodes.pop(trace.trace_id, None)) and node.span:
-            if node.last_child and node.last_child._status == "paused":
+        if (node := self.tracker.pop(trace.trace_id, None)) and node.span:
+            if node.last_child and node.last_child.status == "paused":
                 node.span.pause()
-            node.span.end(error=raised_since(node.handling))
+            node.span.end(error=node.raised())
 
     def _start_run(self, name: str, kind: str, parent: Span | None, trace_id: str) -> Run:
-        run = self._new_run(name, kind, parent)
-        run._default_session(getattr(tracing.get_current_trace(), "group_id", None))
-        if not (run._parent or run._continued):
-            run._move(None, trace_id)  # The SDK's saved state carries this id.
+        run = self.recorder.observed_run(name, kind, parent)
+        run.default_session(getattr(tracing.get_current_trace(), "group_id", None))
+        if not (run.has_parent or run.continued):
+            run.move(trace_id)  # The SDK's saved state carries this id.
         return run
 
     @contained
     def on_span_start(self, span: Any) -> None:
-        above = self._nodes.get(span.parent_id or span.trace_id)
-        node, data = self._nodes.keep(span.span_id, _Node(above)), span.span_data
+        above = self.tracker.get(span.parent_id or span.trace_id)
+        node, data = self.tracker.keep(span.span_id, _Node(above)), span.span_data
         kind = data.type
         node.in_turn = kind == "turn" or (kind != "task" and bool(above and above.in_turn))
         if kind == "task":
@@ -137,21 +139,20 @@ class _Processor(Adapter, tracing.TracingProcessor):
             if (agent := node.agent) and not agent.has_worked:
                 # Only an approval makes a tool the first thing that an agent does.
                 agent.has_worked = True
-                self._pauses.resume(agent.run, span.trace_id)
-            node.span, node.owns = node.span.tool(data.name), True
+                self.pauses.resume(agent.run, span.trace_id)
+            node.own(node.span.tool(data.name))
         elif node.span and kind in ("response", "generation"):
-            if (
-                not node.agent or not node.agent.call or node.agent.call._ended_at
-            ):  # Not the runner's.
-                node.span, node.owns = node.span.model(), True
+            is_the_runners = node.agent and node.agent.call and not node.agent.call.ended
+            if not is_the_runners:
+                node.own(node.span.model())
         elif node.span and kind == "guardrail":
-            node.span, node.owns = node.span.span(data.name, kind=kind), True
+            node.own(node.span.span(data.name, kind=kind))
 
     def _start_agent(self, node: _Node, span: Any) -> None:
         if not (node.above and node.above.is_task):
             node.task = None  # Task spans are switched off for this run.
         caller = node.above
-        while caller and not caller.owns and caller.above:
+        while caller and not caller.owns_span and caller.above:
             caller = caller.above
         previous = node.task.agent if node.task else None
         parent = previous.run if previous else node.span
@@ -159,30 +160,30 @@ class _Processor(Adapter, tracing.TracingProcessor):
             previous.run.end()
         run = self._start_run(span.span_data.name, "agent", parent, span.trace_id)
         node.span, node.agent = run, _Agent(run)
-        if not run._parent and span.trace_id in self._pauses.places:  # A rejection runs no tool.
-            self._pauses.resume(run, span.trace_id)
+        if not run.has_parent and span.trace_id in self.pauses:  # A rejection runs no tool.
+            self.pauses.resume(run, span.trace_id)
             node.agent.has_worked = True
         if caller:
             caller.last_child = run
 
     @contained
     def on_function_tool_call_id(self, span: Any, call_id: str) -> None:
-        if (node := self._nodes.get(span.span_id)) and node.span:
-            node.span._call_id = call_id
+        if (node := self.tracker.get(span.span_id)) and node.span:
+            node.span.update(call_id=call_id)
 
     @contained
     def on_local_tool_start(self, span: Any) -> None:
-        if node := self._current_node():
+        if node := self.tracker.get(self.current_key()):
             node.started = True
 
     @contained
     def on_model_call_start(self, span: Any) -> None:
-        if (node := self._nodes.get(span.span_id)) and (agent := node.agent):
+        if (node := self.tracker.get(span.span_id)) and (agent := node.agent):
             agent.call, agent.has_worked = agent.run.model(), True
 
     @contained
     def on_model_call_end(self, span: Any, usage: Any) -> None:
-        if (node := self._nodes.get(span.span_id)) and node.agent and (call := node.agent.call):
+        if (node := self.tracker.get(span.span_id)) and node.agent and (call := node.agent.call):
             cache = usage.input_tokens_details
             report_usage(
                 call,
@@ -196,12 +197,12 @@ class _Processor(Adapter, tracing.TracingProcessor):
 
     @contained
     def on_span_end(self, span: Any) -> None:
-        if not (node := self._nodes.pop(span.span_id, None)):
+        if not (node := self.tracker.pop(span.span_id, None)):
             return
-        data, error = span.span_data, raised_since(node.handling)
+        data, error = span.span_data, node.raised()
         kind = data.type
         if kind == "turn" and node.task:
-            _explain(node.task, data.usage)
+            node.task.explain(data.usage)
         elif kind == "task" and node.task:
             self._end_task(node, node.task, span, error)
         elif kind in ("response", "generation"):
@@ -212,28 +213,30 @@ class _Processor(Adapter, tracing.TracingProcessor):
             )
         elif kind == "agent" and node.agent:
             self._end_agent(node, node.agent, span, error)
-        elif kind == "function" and node.owns and node.span:
+        elif kind == "function" and node.owns_span and node.span:
             self._end_tool(node, node.span, span, error)
-        elif kind == "guardrail" and node.owns and node.span:
+        elif kind == "guardrail" and node.owns_span and node.span:
             if data.triggered and node.above:
                 node.above.refused = True
             node.span.end(code="triggered" if data.triggered else None, error=error)
 
     def _end_response(self, node: _Node, span: Any, error: BaseException | None) -> None:
-        call = node.span if node.owns else node.agent and node.agent.call
+        call = node.span if node.owns_span else node.agent and node.agent.call
         if not call:
             return
         data = span.span_data
         response = getattr(data, "response", None)
-        call._model = response.model if response else getattr(data, "model", None) or call._model
-        call._provider = "openai" if data.type == "response" else ""
+        call.update(
+            model=response.model if response else getattr(data, "model", None),
+            provider="openai" if data.type == "response" else None,
+        )
         if (
             node.agent
             and response
             and any(i.type == "mcp_approval_request" for i in response.output)
         ):
             node.agent.waits = True
-        if node.owns:
+        if node.owns_span:
             usage = data.usage or {}
             report_usage(call, usage.get("input_tokens"), usage.get("output_tokens"))
             call.end("failed" if span.error and not error else None, error=error)
@@ -264,12 +267,12 @@ class _Processor(Adapter, tracing.TracingProcessor):
         if agent.call:
             agent.call.end("failed" if span.error and not error else None, error=error)
         if error:
-            run._note_error(error)
+            run.update(error=error)
         elif span.error:
             run.fail(_CODES.get(span.error["message"], ""))
         elif agent.waits:
             run.pause()
-            self._pauses.note(run, span.trace_id)
+            self.pauses.note(run, span.trace_id)
         if node.task:
             node.task.agent = agent
         else:
@@ -278,34 +281,25 @@ class _Processor(Adapter, tracing.TracingProcessor):
     def _end_task(self, node: _Node, task: _Task, span: Any, error: BaseException | None) -> None:
         usage = span.span_data.usage or {}
         if (above := node.above) and above.task and not above.in_turn:
-            _explain(above.task, usage)  # An approved tool runs outside any turn.
+            above.task.explain(usage)  # An approved tool runs outside any turn.
         if not task.agent:
             return
         run = task.agent.run
         # A compacting session leaves no span. Its tokens are those of the task that no turn used.
-        extra = [
-            usage.get(key, 0) - seen for key, seen in zip(_COUNTS, task.explained, strict=True)
-        ]
-        if extra[0] > 0 and run._status != "failed" and not error:
+        extra_input = usage.get("input_tokens", 0) - task.explained_input
+        extra_output = usage.get("output_tokens", 0) - task.explained_output
+        if extra_input > 0 and run.status != "failed" and not error:
             call = run.model(provider="openai")
             call.set(purpose="compaction")
-            report_usage(call, *extra)
+            report_usage(call, extra_input, extra_output)
             call.end()
             run.compacted()
         run.end()
 
 
-_COUNTS = ("input_tokens", "output_tokens")
-
-
 def _awaits_approval(tool: _Node, span: Any) -> bool:
     """The SDK has no marker for it: the span just ends, with no start, error or output."""
     if tool.last_child:
-        return tool.last_child._status == "paused"
-    is_the_runners = bool(tool.agent and tool.above and not tool.above.owns)
+        return tool.last_child.status == "paused"
+    is_the_runners = bool(tool.agent and tool.above and not tool.above.owns_span)
     return is_the_runners and not tool.started and span.span_data.output is None
-
-
-def _explain(task: _Task, usage: dict[str, int] | None) -> None:
-    for index, key in enumerate(_COUNTS):
-        task.explained[index] += (usage or {}).get(key, 0)

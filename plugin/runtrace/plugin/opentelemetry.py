@@ -3,16 +3,17 @@
 Only names, ids, counts and error types are read. Spans of other kinds leave no trace here.
 """
 
-import sys
 from collections.abc import Mapping
-from typing import Any
+from time import time_ns
+from typing import Any, NamedTuple
 
 from opentelemetry import trace as api
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider, sampling
 
 from runtrace.contract.logs import logger
-from runtrace.plugin.adapter import Adapter, Tracked, contained, raised_since, report_usage
+from runtrace.plugin.adapter import Adapter, contained, report_usage
 from runtrace.plugin.core import Plugin
+from runtrace.plugin.tracker import Tracker, Work
 from runtrace.recorder.lineage import as_traceparent
 from runtrace.recorder.spans import Run, Span
 
@@ -49,36 +50,40 @@ def attach(plugin: Plugin, provider: TracerProvider | None = None) -> Adapter:
     return _Processor.attach(plugin, chosen)
 
 
-class _Node:
-    """An open span. Its children go under `span`, which is its own if it has a `kind`."""
+class _Unanswered(NamedTuple):
+    """A tool call that stopped with no result. Only its run's end tells whether it paused."""
+
+    tool: Span
+    ended_at: int
+    pause_key: str
+
+
+class _Node(Work):
+    """An open span."""
 
     kind: str | None = None
     has_worked = False
     holds_a_call = False
-    unanswered: dict[str, Span]
-    """A run's tool calls that ended with no result, by the key that their resumption has."""
+    unanswered: list[_Unanswered]
 
-    def __init__(self, source: Any, above: "_Node | None") -> None:
+    def __init__(self, above: "_Node | None", source: Any) -> None:
+        super().__init__(above)
         self.source = source
-        self.above = above
-        self.span: Span | None = above.span if above else None
-        self.run: _Node | None = above.run if above else None
-        self.handling = sys.exception()
+        self.agent: _Node | None = above.agent if above else None
+        """The nearest node that is a run."""
 
 
 class _Processor(Adapter, SpanProcessor):
-    def _hook_in(self, provider: TracerProvider) -> None:
-        self._nodes = Tracked[_Node]()
+    tracker: Tracker[_Node]
+
+    def hook_in(self, provider: TracerProvider) -> None:
         provider.add_span_processor(self)
 
-    def _hook_out(self) -> list[Span]:
-        # The SDK cannot remove a processor, so this one stays, and does nothing.
-        nodes, self._nodes = list(self._nodes.values()), Tracked()
-        return [node.span for node in nodes if node.span]
+    def hook_out(self) -> None:
+        """The SDK cannot remove a processor, so this one stays, and does nothing."""
 
-    def _current(self) -> Span | None:
-        node = self._nodes.get(api.get_current_span().get_span_context().span_id)
-        return node.span if node else None
+    def current_key(self) -> object:
+        return api.get_current_span().get_span_context().span_id
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return True  # A false answer would keep the SDK from flushing the host's other processors.
@@ -86,39 +91,40 @@ class _Processor(Adapter, SpanProcessor):
     @contained
     def on_start(self, span: Any, parent_context: Any = None) -> None:
         parent = span.parent
-        above = self._nodes.get(parent.span_id) if parent else None
+        above = self.tracker.get(parent.span_id) if parent else None
         # Some frameworks set attributes only once a span has started, so go by its name too.
         word, _, subject = span.name.partition(" ")
         if word not in _RUNS and word != "execute_tool":
             word, subject = span.attributes.get(_OPERATION, word), ""
         if not (above or word in _RUNS or word in _MODEL_CALLS or word == "execute_tool"):
             return
-        node = self._nodes.keep(span.context.span_id, _Node(span, above))
+        node = self.tracker.keep(span.context.span_id, _Node(above, span))
         if word in _RUNS:
             if above:
                 self._check_resumption(above)
             node.span = self._start_run(subject or word, _RUNS[word], node)
-            node.kind, node.run, node.unanswered = "run", node, {}
+            node.kind, node.agent, node.unanswered = "run", node, []
         elif word == "execute_tool":
             node.span = (node.span or self._start_run(word, "workflow", node)).tool(subject)
-            node.span._ends_its_run |= not node.run
             node.kind = "tool"
 
-    def _start_run(self, name: str, kind: str, node: _Node) -> Run:
+    def _start_run(self, name: str, kind: str, node: _Node, started_at: int = 0) -> Run:
         parent = node.source.parent
         ambient = as_traceparent(parent) if parent and not node.span else ""
-        return self.plugin._start(name, kind, node.span, ambient, or_nearer=True)
+        return self.recorder.observed_run(
+            name, kind, node.span, ambient=ambient, started_at=started_at
+        )
 
     def _check_resumption(self, tool: _Node) -> None:
         """Only an approval makes a tool the first thing that an agent does."""
-        if tool.kind == "tool" and (run := tool.run) and run.span and not run.has_worked:
+        if tool.kind == "tool" and (run := tool.agent) and run.span and not run.has_worked:
             run.has_worked = True
-            if run.span._kind == "agent":
-                self._pauses.resume(run.span._run, _pause_key(run, tool))
+            if run.span.kind == "agent":
+                self.pauses.resume(run.span.run, _pause_key(run, tool))
 
     @contained
     def on_end(self, span: Any) -> None:
-        node = self._nodes.pop(span.context.span_id, None)
+        node = self.tracker.pop(span.context.span_id, None)
         if not node:
             return
         if node.kind == "run" and isinstance(node.span, Run):
@@ -146,40 +152,45 @@ class _Processor(Adapter, SpanProcessor):
             return
         for each in outer:
             each.holds_a_call = True
-        if node.run:
-            node.run.has_worked = True
-        call = (node.span or self._start_run(attributes[_OPERATION], "workflow", node)).model()
-        call._started_at = span.start_time
-        if not node.span:
-            call._run._started_at, call._ends_its_run = span.start_time, True
+        if node.agent:
+            node.agent.has_worked = True
+        operation, started_at = attributes[_OPERATION], span.start_time
+        under = node.span or self._start_run(operation, "workflow", node, started_at)
+        call = under.model(started_at=started_at)
         _read_call(call, attributes)
         _read_outcome(call, node, span, attributes)
         call.end()
+        if not node.span:
+            under.end()
 
     def _end_tool(self, node: _Node, tool: Span, span: Any) -> None:
         attributes = span.attributes.copy()
-        tool._name = attributes.get("gen_ai.tool.name") or tool._name
-        tool._call_id = attributes.get("gen_ai.tool.call.id", "")
+        get = attributes.get
+        tool.update(name=get("gen_ai.tool.name"), call_id=get("gen_ai.tool.call.id"))
         _read_outcome(tool, node, span, attributes)
         self._check_resumption(node)
-        if node.run and tool._status in ("paused", "cancelled"):
-            node.run.unanswered[_pause_key(node.run, node)] = tool
+        agent = node.agent
+        if agent and agent.span and not agent.span.ended and tool.status in ("paused", "cancelled"):
+            agent.unanswered.append(_Unanswered(tool, time_ns(), _pause_key(agent, node)))
+            return
         tool.end()
+        if not (node.above and node.above.span):  # Its run is there only to hold it.
+            tool.run.end()
 
     def _end_run(self, node: _Node, run: Run, span: Any) -> None:
         attributes, stopped_by = span.attributes.copy(), _stopped_by(span)
-        run._name = attributes.get("gen_ai.agent.name") or run._name
-        run._default_session(_session(attributes))
+        run.update(name=attributes.get("gen_ai.agent.name"))
+        run.default_session(_session(attributes))
         _read_outcome(run, node, span, attributes)
-        waits = stopped_by == "interrupt" or any(
-            t._status == "paused" for t in node.unanswered.values()
-        )
-        if run._status == "completed" and waits:
+        deferred = any(each.tool.status == "paused" for each in node.unanswered)
+        waits = run.status == "completed" and (deferred or stopped_by == "interrupt")
+        if waits:
             run.pause()
-            for key, tool in node.unanswered.items():
-                tool._status = "paused"
-                self._pauses.note(run, key)
-        node.run = None
+        for each in node.unanswered:
+            each.tool.end("paused" if waits else None, ended_at=each.ended_at)
+            if waits:
+                self.pauses.note(run, each.pause_key)
+        node.agent = None  # Or it would refer to itself, and wait for the garbage collector.
         run.end("cancelled" if stopped_by == "cancelled" else None)
 
 
@@ -199,24 +210,26 @@ def _stopped_by(span: Any) -> Any:
 
 
 def _read_outcome(own: Span, node: _Node, span: Any, attributes: Mapping[str, Any]) -> None:
-    error = raised_since(node.handling)
+    error = node.raised()
     is_strands_tool = node.kind == "tool" and "gen_ai.event.end_time" in attributes
     if (error and not isinstance(error, Exception)) or "strands.cancellation.type" in attributes:
-        own._status = "cancelled"
+        own.update(status="cancelled")
     elif span.status.status_code is api.StatusCode.ERROR:
         raised = (each.attributes.get("exception.type") for each in span.events if each.attributes)
         name = attributes.get("error.type") or next(filter(None, raised), "")
         own.fail(name.rpartition(".")[2])
     elif "pydantic_ai.tool.deferral.name" in attributes:
-        own._status = "paused"
+        own.update(status="paused")
     elif is_strands_tool and "gen_ai.tool.status" not in attributes:
-        own._status = "cancelled"  # Or paused, which only the end of its run tells.
+        own.update(status="cancelled")  # Or paused, which only the end of its run tells.
 
 
 def _read_call(call: Span, attributes: Mapping[str, Any]) -> None:
     get = attributes.get
-    call._model = get("gen_ai.request.model") or get("gen_ai.response.model", "")
-    call._provider = get("gen_ai.provider.name") or get("gen_ai.system", "")
+    call.update(
+        model=get("gen_ai.request.model") or get("gen_ai.response.model"),
+        provider=get("gen_ai.provider.name") or get("gen_ai.system"),
+    )
     report_usage(
         call,
         get("gen_ai.usage.input_tokens") or get("gen_ai.usage.prompt_tokens"),
@@ -228,4 +241,4 @@ def _read_call(call: Span, attributes: Mapping[str, Any]) -> None:
     )
     milliseconds = get("gen_ai.server.time_to_first_token", 0)  # Strands' name, and its unit.
     if seconds := get("gen_ai.response.time_to_first_chunk") or milliseconds / 1000:
-        call._first_chunk = float(seconds)
+        call.update(time_to_first_chunk=float(seconds))

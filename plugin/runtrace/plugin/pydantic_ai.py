@@ -5,12 +5,13 @@ It listens to no events: any listener would turn the agent's model requests into
 
 import sys
 from collections.abc import Awaitable, Callable
+from time import time_ns
 from traceback import walk_tb
 from typing import Any
 
 from runtrace.plugin.adapter import Pauses, contained, report_usage, require
 from runtrace.plugin.core import Plugin
-from runtrace.recorder.lineage import NO_LABELS
+from runtrace.plugin.tracker import Tracker, Work
 from runtrace.recorder.spans import Run, Span
 
 require("pydantic-ai-slim", "2.85.0", "pydantic-ai")
@@ -28,26 +29,45 @@ def capability(plugin: Plugin) -> "Capability":
     return Capability(plugin)
 
 
-class _Traced:
+class _Traced(Work):
+    """One run of an agent."""
+
+    broken_stream: Span | None = None
+    """A streamed call that was cut off. Only the run's end tells whether it failed."""
+    broken_at = 0
+
     def __init__(self, run: Run) -> None:
-        self.run = run
+        super().__init__(None)
+        self.run = self.own(run)
         self.under_way: set[object] = set()
         self.compactions = 0
         self.streams = False
 
+    def hold(self, call: Span) -> None:
+        self.end_broken_stream(None)
+        self.broken_stream, self.broken_at = call, time_ns()
+
+    def end_broken_stream(self, error: BaseException | None) -> None:
+        """A stream's error is raised where it is read; its own wrapper sees only a cancellation."""
+        if self.broken_stream:
+            cause = error if isinstance(error, Exception) and _is_a_models(error) else None
+            self.broken_stream.end(error=cause, ended_at=self.broken_at)
+
     def lend_to_stream(self, streams: bool) -> None:
         """A stream's reader shares the run's context, but what it starts is not the run's work."""
-        self.run._in_generator = streams
+        self.run.set_aside(streams)
 
 
 # Shared, so that an agent which is given two of these capabilities is still traced once.
-_traced: dict[object, _Traced] = {}
+_traced = Tracker[_Traced]()
 _pauses = Pauses()
 
 
 class Capability(AbstractCapability[Any]):
     def __init__(self, plugin: Plugin) -> None:
         self.plugin = plugin
+        self.recorder = plugin.recorder
+        self.tracker = _traced
         self.active = True
 
     def detach(self) -> None:
@@ -60,22 +80,32 @@ class Capability(AbstractCapability[Any]):
     async def wrap_run(self, ctx: Any, *, handler: Any) -> Any:
         if ctx.run_id in _traced or not (run := self._start_run(ctx)):
             return await handler()
-        traced = _traced[ctx.run_id] = _Traced(run)
+        traced = _traced.keep(ctx.run_id, _Traced(run))
         try:
             return await _within(run, handler(), lambda result: self._end_run(traced, ctx, result))
         finally:
-            del _traced[ctx.run_id]
+            _traced.pop(ctx.run_id, None)
 
     async def wrap_model_request(self, ctx: Any, *, request_context: Any, handler: Any) -> Any:
         traced, work = _traced.get(ctx.run_id), handler(request_context)
         if not (traced and (call := self._start_call(traced, ctx, request_context))):
             return await work
+        response = None
+        call.__enter__()
         try:
-            return await _within(
-                call, work, lambda result: self._end_call(traced, call, request_context, result)
-            )
+            response = await work
+            return response
+        except BaseException as error:
+            _note(call, error)
+            raise
         finally:
+            call.leave()
             traced.under_way.discard(ctx.run_step)
+            self._describe_call(traced, call, request_context, response)
+            if request_context.streaming and call.status == "cancelled" and not traced.run.ended:
+                traced.hold(call)
+            else:
+                call.end()
 
     async def wrap_tool_execute(
         self, ctx: Any, *, call: Any, tool_def: Any, args: Any, handler: Any
@@ -98,7 +128,7 @@ class Capability(AbstractCapability[Any]):
         last = next((each for each in reversed(ctx.messages) if each.kind == "response"), None)
         saved = (last.metadata or {}).get(_SAVED) if last else None
         run = self.plugin.run((ctx.agent and ctx.agent.name) or "agent", resumes=saved)
-        run._default_session(ctx.conversation_id)
+        run.default_session(ctx.conversation_id)
         if last and not saved and ctx.prompt is None and last.tool_calls:
             _pauses.resume(run, _pause_key(ctx, last))
         return run
@@ -106,8 +136,8 @@ class Capability(AbstractCapability[Any]):
     @contained
     def _end_run(self, traced: _Traced, ctx: Any, result: Any) -> None:
         run = traced.run
+        traced.end_broken_stream(None if result else sys.exception())
         if result is None:
-            _blame_stream(run, sys.exception())
             for _ in range(traced.compactions):
                 run.compacted()
             return
@@ -117,7 +147,7 @@ class Capability(AbstractCapability[Any]):
         if isinstance(result.output, DeferredToolRequests):
             run.pause("approval" if result.output.approvals else "deferred")
             # Saved with the history and never sent to a model, so any process can carry on.
-            saved = run._place()._replace(labels=NO_LABELS).save()
+            saved = run.place().without_labels().save()
             result.response.metadata = (result.response.metadata or {}) | {_SAVED: saved}
             if traced.streams:  # `run_stream` has handed out its history already.
                 _pauses.note(run, _pause_key(ctx, result.response))
@@ -135,14 +165,14 @@ class Capability(AbstractCapability[Any]):
         return call
 
     @contained
-    def _end_call(self, traced: _Traced, call: Span, request: Any, response: Any) -> None:
+    def _describe_call(self, traced: _Traced, call: Span, request: Any, response: Any) -> None:
         # A compaction or a rejected attempt is billed within this request. Only this list, which
         # is not public, has their tokens; without it they would go uncounted.
         billed = getattr(request, "_usage_responses", None) or ([response] if response else [])
         for each in billed:
             compacts = len(each.parts) == 1 and each.parts[0].part_kind == "compaction"
             if each is billed[-1] and not compacts:
-                call._model = each.model_name or call._model
+                call.update(model=each.model_name or None)
                 _set_usage(call, each.usage)
                 continue
             extra = call.model(each.model_name, provider=each.provider_name)
@@ -168,36 +198,37 @@ async def _within(
     span: Span, work: Awaitable[Any], describe: Callable[[Any], None] | None = None
 ) -> Any:
     result = None
-    with span:
-        try:
-            result = await work
-        except _PAUSES:
-            span.end("paused")
-            raise
-        except _SHORTCUTS:
-            span.end()
-            raise
-        except exceptions.RunCancelled as error:
-            span.end("cancelled", type(error).__name__)
-            raise
-        finally:
-            if describe:
-                describe(result)
+    span.__enter__()
+    try:
+        result = await work
         return result
+    except BaseException as error:
+        _note(span, error)
+        raise
+    finally:
+        span.leave()
+        if describe:
+            describe(result)
+        span.end()
+
+
+def _note(span: Span, error: BaseException) -> None:
+    """Pydantic AI also raises to pause, to skip and to cancel."""
+    if isinstance(error, _PAUSES):
+        span.update(status="paused")
+    elif isinstance(error, exceptions.RunCancelled):
+        span.update(status="cancelled", code=type(error).__name__)
+    elif not isinstance(error, _SHORTCUTS):
+        span.update(error=error)
 
 
 def _pause_key(ctx: Any, response: Any) -> str:
     return "/".join([str(ctx.conversation_id), *(c.tool_call_id for c in response.tool_calls[:1])])
 
 
-def _blame_stream(run: Span, error: BaseException | None) -> None:
-    """A stream's error is raised where it is read, and its own wrapper sees only a cancellation."""
-    last = next(reversed(run._run._spans.values()), None)
-    if last and last._kind == "model" and isinstance(error, Exception):
-        modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
-        if any(module.startswith("pydantic_ai.models") for module in modules):
-            last.end()
-            last._note_error(error)
+def _is_a_models(error: Exception) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    return any(module.startswith("pydantic_ai.models") for module in modules)
 
 
 def _set_usage(call: Span, usage: Any) -> None:
@@ -209,5 +240,5 @@ def _set_usage(call: Span, usage: Any) -> None:
         usage.cache_write_tokens,
         usage.output_reasoning_tokens,
     )
-    if usage.cost is not None and call._usage:
+    if usage.cost is not None and (usage.input_tokens or usage.output_tokens):
         call.cost(usage.cost)

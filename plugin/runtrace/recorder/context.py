@@ -8,12 +8,12 @@ a block is tied to the generator's frame, and counts only while that frame is no
 import contextlib
 import sys
 from contextvars import ContextVar
-from opcode import opmap
 from types import FrameType
 from typing import Self
 
+from runtrace.recorder.frames import is_working
+
 _GENERATOR_FLAGS = 0x20 | 0x200  # inspect.CO_GENERATOR and CO_ASYNC_GENERATOR
-_RESUME = opmap["RESUME"]
 _CONTEXTLIB = vars(contextlib)
 
 _entered: ContextVar["Scope | None"] = ContextVar("runtrace_scope", default=None)
@@ -21,7 +21,7 @@ _in_generators: dict[FrameType, "Scope"] = {}
 
 
 class Scope:
-    _outer: "Scope | None" = None
+    outer: "Scope | None" = None
     _previous: "Scope | None" = None
     _frame: FrameType | None = None
     _in_generator = False
@@ -35,7 +35,7 @@ class Scope:
         outer = self._previous = _entered.get()
         if _in_generators or (outer and outer._in_generator):
             outer = current()
-        self._outer = outer
+        self.outer = outer
         frame = sys._getframe(depth)
         if frame.f_code.co_flags & _GENERATOR_FLAGS or frame.f_globals is _CONTEXTLIB:
             self._tie_to_generator(frame)
@@ -47,29 +47,33 @@ class Scope:
         while frame and (frame.f_globals is _CONTEXTLIB or _is_context_manager(frame)):
             frame = frame.f_back
         if frame and frame.f_code.co_flags & _GENERATOR_FLAGS:
-            self._frame, self._in_generator, self._previous = frame, True, self._outer
+            self._frame, self._in_generator, self._previous = frame, True, self.outer
             _in_generators[frame] = self
 
-    def _leave(self) -> None:
+    def set_aside(self, aside: bool) -> None:
+        """While set aside, an open block encloses nothing, like a generator's at a `yield`."""
+        self._in_generator = aside
+
+    def leave(self) -> None:
         # The block may be left from another task, whose context is not ours to change.
         top = _entered.get()
         while top is not self and top and top._in_generator:
-            top = top._outer
+            top = top.outer
         if top is self:
             _entered.set(self._previous)
         self._previous = None
         if frame := self._frame:
             self._frame = None
-            if self._outer and self._outer._frame is frame:
-                _in_generators[frame] = self._outer
+            if self.outer and self.outer._frame is frame:
+                _in_generators[frame] = self.outer
             else:
                 _in_generators.pop(frame, None)
 
 
 def current() -> Scope | None:
     scope = _entered.get()
-    while scope and scope._in_generator and not _is_working(scope._frame):
-        scope = scope._outer
+    while scope and scope._in_generator and not (scope._frame and is_working(scope._frame)):
+        scope = scope.outer
     if _in_generators:
         # A generator can be resumed in a context that never saw its block.
         frame: FrameType | None = sys._getframe(1)
@@ -82,7 +86,7 @@ def current() -> Scope | None:
 
 def _is_within(scope: Scope | None, outer: Scope) -> bool:
     while scope and scope is not outer:
-        scope = scope._outer
+        scope = scope.outer
     return scope is outer
 
 
@@ -91,13 +95,3 @@ def _is_context_manager(frame: FrameType) -> bool:
     return bool(
         frame.f_code.co_flags & _GENERATOR_FLAGS and caller and caller.f_globals is _CONTEXTLIB
     )
-
-
-def _is_working(generator: FrameType | None) -> bool:
-    """Whether it is running or at an `await`, rather than finished or at a `yield`."""
-    if not generator:
-        return False
-    # A suspended frame stands at (3.13) or just before a RESUME, whose argument says why.
-    code, at = generator.f_code.co_code, generator.f_lasti
-    at = at if code[at] == _RESUME else at + 2
-    return not (at < len(code) and code[at] == _RESUME and code[at + 1] & 3 in (1, 2))

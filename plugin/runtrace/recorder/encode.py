@@ -1,7 +1,8 @@
 """Encodes a recorded run as a RunTrace message."""
 
 from runtrace.contract.limits import MAX_RUN_BYTES
-from runtrace.recorder.spans import Counts, Run, Span
+from runtrace.contract.model import Usage
+from runtrace.recorder.spans import Cut, Run, Span
 from runtrace.recorder.values import STATUSES
 from runtrace.v1 import runtrace_pb2 as pb
 
@@ -36,7 +37,7 @@ def _encode(run: Run, spans: list[Span]) -> bytes:
     # Setters, and only for fields that are set: a third cheaper than a constructor's keywords.
     message = pb.RunTrace()
     message.run_id = run._id
-    message.root_run_id = run._root_id
+    message.root_run_id = run.root_id
     message.kind = run._kind
     message.name = run._name
     message.started_at = run._started_at
@@ -45,15 +46,17 @@ def _encode(run: Run, spans: list[Span]) -> bytes:
     if run._code:
         message.code = run._code
     if run._parent:
-        message.parent_run_id, message.parent_span_id = run._parent[:2]
+        message.parent_run_id = run._parent.run_id
+        message.parent_span_id = run._parent.span_id
     if run._continued:
         message.traceparent = run._continued
     if run._usage:
         _set_usage(message.usage, run._usage)
     if run._detail:
         message.detail.CopyFrom(run._detail)
-    message.session_id, message.user_id, tags = run._labels
-    for key, value in tags.items():
+    message.session_id = run.labels.session
+    message.user_id = run.labels.user
+    for key, value in run.labels.tags.items():
         message.detail.tags[key] = value
 
     add = message.spans.add
@@ -68,7 +71,7 @@ def _encode(run: Run, spans: list[Span]) -> bytes:
             if span._code:
                 out.code = span._code
         else:
-            span._cut = (run._ended_at, span._usage)
+            span._cut = Cut(run._ended_at, span._usage)
             out.ended_at = run._ended_at
             out.status = pb.STATUS_PAUSED if run._status == "paused" else pb.STATUS_CANCELLED
             out.code = "outlived_run" if run._status == "completed" else ""
@@ -91,15 +94,14 @@ def _encode(run: Run, spans: list[Span]) -> bytes:
     return message.SerializeToString()
 
 
-def _set_usage(usage: pb.Usage, counts: Counts) -> None:
-    input_tokens, output_tokens, cache_read, cache_write, reasoning = counts
-    if input_tokens is not None:
-        usage.input_tokens = input_tokens
-    if output_tokens is not None:
-        usage.output_tokens = output_tokens
-    if cache_read is not None:
-        usage.cache_read_tokens = cache_read
-    if cache_write is not None:
-        usage.cache_write_tokens = cache_write
-    if reasoning is not None:
-        usage.reasoning_tokens = reasoning
+def _set_usage(usage: pb.Usage, counts: Usage) -> None:
+    if counts.input_tokens is not None:
+        usage.input_tokens = counts.input_tokens
+    if counts.output_tokens is not None:
+        usage.output_tokens = counts.output_tokens
+    if counts.cache_read_tokens is not None:
+        usage.cache_read_tokens = counts.cache_read_tokens
+    if counts.cache_write_tokens is not None:
+        usage.cache_write_tokens = counts.cache_write_tokens
+    if counts.reasoning_tokens is not None:
+        usage.reasoning_tokens = counts.reasoning_tokens

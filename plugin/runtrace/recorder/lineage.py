@@ -9,6 +9,8 @@ from runtrace.contract import ids
 from runtrace.recorder.context import Scope, current
 from runtrace.recorder.values import text
 
+_SAVED_FORM = "runtrace/1"
+
 
 class Labels(NamedTuple):
     session: str = ""
@@ -48,9 +50,9 @@ class Session:
     def __exit__(self, *error: object) -> None:
         scope = current()
         while scope and not (isinstance(scope, Labelled) and scope.session is self):
-            scope = scope._outer
+            scope = scope.outer
         if scope:
-            scope._leave()
+            scope.leave()
 
 
 class Place(NamedTuple):
@@ -71,15 +73,20 @@ class Place(NamedTuple):
         return str(ids.TraceParent(self.trace_id(), span_id, ids.SAMPLED))
 
     def save(self) -> str:
-        return json.dumps(["runtrace/1", *self[:4], *self.labels], separators=(",", ":"))
+        place = [self.run_id, self.span_id, self.root_run_id, self.continued]
+        labels = [self.labels.session, self.labels.user, self.labels.tags]
+        return json.dumps([_SAVED_FORM, *place, *labels], separators=(",", ":"))
+
+    def without_labels(self) -> "Place":
+        return self._replace(labels=NO_LABELS)
 
     @classmethod
     def load(cls, saved: str) -> "Place":
-        version, *place, session, user, tags = json.loads(saved)
-        if version != "runtrace/1":
-            raise ValueError(version)
-        run_id, span_id, root_run_id, continued = map(text, place)
-        return cls(run_id, span_id, root_run_id, continued, Labels.of(session, user, tags))
+        form, run_id, span_id, root_run_id, continued, session, user, tags = json.loads(saved)
+        if form != _SAVED_FORM:
+            raise ValueError(form)
+        labels = Labels.of(session, user, tags)
+        return cls(text(run_id), text(span_id), text(root_run_id), text(continued), labels)
 
 
 def ambient_traceparent() -> str:

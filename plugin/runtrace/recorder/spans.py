@@ -5,13 +5,16 @@ and any value that does not fit is mended then. No method raises.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
 from time import time_ns
 from types import TracebackType
-from typing import Concatenate, Literal, ParamSpec, Protocol, TypeVar
+from typing import Concatenate, Literal, NamedTuple, ParamSpec, Protocol, TypeVar
+
+from msgspec.structs import astuple
 
 from runtrace.contract.limits import MAX_RUN_SPANS
+from runtrace.contract.model import Usage
 from runtrace.recorder import values
 from runtrace.recorder.context import Scope, current
 from runtrace.recorder.lineage import Labels, Place
@@ -19,7 +22,6 @@ from runtrace.recorder.values import STATUSES, fill, text
 from runtrace.v1 import runtrace_pb2 as pb
 
 Status = Literal["completed", "failed", "cancelled", "paused"]
-Counts = tuple[int | None, ...]
 P = ParamSpec("P")
 S = TypeVar("S", bound="Span")
 
@@ -34,6 +36,13 @@ class Sink(Protocol):
     def start(self, name: str, kind: str, parent: Place) -> "Run": ...
     def finish(self, run: "Run") -> None: ...
     def fault(self, error: Exception) -> None: ...
+
+
+class Cut(NamedTuple):
+    """How much of a span went with its run, which ended first."""
+
+    at: int
+    usage: Usage | None
 
 
 def _contained(method: Callable[Concatenate[S, P], None]) -> Callable[Concatenate[S, P], None]:
@@ -56,6 +65,11 @@ def outcome_of(error: BaseException) -> tuple[Status, str]:
     return ("failed", name) if failed else ("cancelled", "")
 
 
+def _increase(now: Usage, sent: Usage) -> Usage:
+    pairs = zip(astuple(now), astuple(sent), strict=True)
+    return Usage(*(total and max(total - (part or 0), 0) for total, part in pairs))
+
+
 class Span(Scope):
     """A piece of work. It starts when it is made, and ends with its `with` block or `end()`."""
 
@@ -64,13 +78,13 @@ class Span(Scope):
     _ended_at = 0
     _status: Status = "completed"
     _code = _model = _provider = _call_id = ""
-    _usage: Counts | None = None
+    _usage: Usage | None = None
     _first_chunk = 0.0
     _detail: pb.Detail | None = None
-    _cut: "tuple[int, Counts | None] | None" = None
+    _cut: Cut | None = None
     _ends_its_run = False
 
-    def __init__(self, above: "Span", kind: str, name: str) -> None:
+    def __init__(self, above: "Span", kind: str, name: str, started_at: int = 0) -> None:
         run = self._run = above._run
         if above is run and (scope := current()) is not run and isinstance(scope, Span):
             above = scope if scope._run is run else run
@@ -79,7 +93,7 @@ class Span(Scope):
         self._parent_id = "" if above is run else above._id
         self._kind = kind
         self._name = name
-        self._started_at = time_ns()
+        self._started_at = started_at or time_ns()
         run._spans[own_id] = self
         if run._ended_at or number > MAX_RUN_SPANS:
             self._move_to_continuation(above)
@@ -89,7 +103,7 @@ class Span(Scope):
         run = self._run
         if not run._spans.pop(self._id, None):
             return  # The run ended at this very moment, and took the span with it.
-        self._run = run._sink.start(run._name, "continuation", above._place())
+        self._run = run._sink.start(run._name, "continuation", above.place())
         self._run._started_at = self._started_at
         self._id, self._parent_id, self._ends_its_run = ".0", "", True
         self._run._spans[self._id] = self
@@ -100,37 +114,122 @@ class Span(Scope):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._leave()
+        self.leave()
         if error is None:
             self.end()
         else:
             self.end(error=error)
 
-    # Starting work inside this span
+    # What it is so far. Times are Unix nanoseconds.
+
+    @property
+    def run(self) -> "Run":
+        """The run that it belongs to. A run's is itself."""
+        return self._run
+
+    @property
+    def kind(self) -> str:
+        return self._kind
+
+    @property
+    def status(self) -> Status:
+        """How it ended, or will end unless something else is said."""
+        return self._status
+
+    @property
+    def started_at(self) -> int:
+        return self._started_at
+
+    @property
+    def ended(self) -> bool:
+        return self._ended_at != 0
+
+    def wants(self, kind: str) -> bool:
+        """Whether the plugin allows this kind of content. Ask before you build any."""
+        return kind in self._run._sink.content
+
+    # Starting work inside this span, now or at `started_at`
 
     def step(self, name: str) -> "Span":
         """A step of a workflow. A run that starts inside it becomes its child."""
         return Span(self, "step", name)
 
-    def model(self, model: str | None = None, *, provider: str | None = None) -> "Span":
+    def model(
+        self, model: str | None = None, *, provider: str | None = None, started_at: int = 0
+    ) -> "Span":
         """One call of a model."""
-        span = Span(self, "model", "")
+        span = Span(self, "model", "", started_at)
         span._model, span._provider = model, provider  # type: ignore[assignment]
         return span
 
-    def tool(self, name: str, *, call_id: str | None = None, attempt: int | None = None) -> "Span":
+    def tool(
+        self,
+        name: str,
+        *,
+        call_id: str | None = None,
+        attempt: int | None = None,
+        started_at: int = 0,
+    ) -> "Span":
         """One attempt at a tool call. Attempts share the `call_id`."""
-        span = Span(self, "tool", name)
+        span = Span(self, "tool", name, started_at)
         span._call_id = call_id  # type: ignore[assignment]
         if attempt is not None:
             span.set(attempt=attempt)
         return span
 
-    def span(self, name: str, *, kind: str = "") -> "Span":
+    def span(self, name: str, *, kind: str = "", started_at: int = 0) -> "Span":
         """Any other work, such as `kind="memory"`."""
-        return Span(self, kind, name)
+        return Span(self, kind, name, started_at)
 
     # Describing it
+
+    def update(
+        self,
+        *,
+        name: str | None = None,
+        model: str | None = None,
+        provider: str | None = None,
+        call_id: str | None = None,
+        started_at: int | None = None,
+        time_to_first_chunk: float | None = None,
+        status: Status | None = None,
+        code: str | None = None,
+        error: BaseException | None = None,
+    ) -> None:
+        """Say what was not known at the start. None changes nothing, nor does a call after the end.
+
+        `model` is the one that was asked for. `status`, `code` and `error` set how it will end.
+        """
+        if self._ended_at:
+            return
+        if name is not None:
+            self._name = name
+        if model is not None:
+            self._model = model
+        if provider is not None:
+            self._provider = provider
+        if call_id is not None:
+            self._call_id = call_id
+        if started_at is not None:
+            self._started_at = started_at
+        if time_to_first_chunk is not None:
+            self._first_chunk = time_to_first_chunk
+        if error is not None:
+            self._note_error(error)
+        if status is not None:
+            self._status = status
+        if code is not None:
+            self._code = code
+
+    def response(
+        self,
+        *,
+        model: str | None = None,
+        id: str | None = None,
+        finish_reasons: Sequence[str] | None = None,
+    ) -> None:
+        """Describe a model's answer. `model` is the one that answered."""
+        self.set(responseModel=model, responseId=id, finishReasons=finish_reasons)
 
     def usage(
         self,
@@ -145,15 +244,15 @@ class Span(Scope):
 
         Leave out what was not reported. A later call replaces an earlier one.
         """
-        counts = (
-            input_tokens,
-            output_tokens,
-            cache_read_tokens,
-            cache_write_tokens,
-            reasoning_tokens,
+        counts = Usage(
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            cache_read_tokens=cache_read_tokens,
+            cache_write_tokens=cache_write_tokens,
+            reasoning_tokens=reasoning_tokens,
         )
         if self._ended_at and self._run._ended_at:  # All else about it has been sent.
-            self._cut, self._usage = (self._ended_at, self._usage), counts
+            self._cut, self._usage = Cut(self._ended_at, self._usage), counts
             self._end_late()
         else:
             self._usage = counts
@@ -198,7 +297,7 @@ class Span(Scope):
     ) -> None:
         """Note that the run's context was compacted. Leave out the sizes that you do not know."""
         run = self._run
-        late = run._sink.start(run._name, "continuation", self._place()) if run._ended_at else None
+        late = run._sink.start(run._name, "continuation", self.place()) if run._ended_at else None
         (late or run).annotate(
             "context.compacted",
             estimatedTokens=tokens_before,
@@ -207,6 +306,10 @@ class Span(Scope):
         )
         if late:
             late.end()
+
+    def approval(self, tool: str, decision: str, *, call_id: str | None = None) -> None:
+        """Note what was decided about a tool call, such as "approved" or "rejected"."""
+        self.annotate("approval.resolved", toolName=tool, decision=decision, toolCallId=call_id)
 
     def _details(self) -> pb.Detail:
         if self._detail is None:
@@ -230,8 +333,9 @@ class Span(Scope):
         code: str | None = None,
         *,
         error: BaseException | None = None,
+        ended_at: int = 0,
     ) -> None:
-        """End now, for callbacks that cannot use `with`. Ending twice does nothing."""
+        """End now or at `ended_at`, for callbacks that cannot use `with`. Only the first counts."""
         if self._ended_at:
             return
         if error is not None:
@@ -240,7 +344,7 @@ class Span(Scope):
             self._status = status
         if code is not None:
             self._code = code
-        self._ended_at = time_ns()
+        self._ended_at = ended_at or time_ns()
         if self._cut or self._ends_its_run:
             self._end_late()
 
@@ -256,17 +360,14 @@ class Span(Scope):
     def _end_late(self) -> None:
         if not self._cut:
             return self._run.end()
-        if self._status == "cancelled" and self._usage is self._cut[1]:
+        if self._status == "cancelled" and self._usage is self._cut.usage:
             return None
         # The part up to the run's end has been sent. Send the rest, so that no token is lost.
         rest = Span(self, self._kind, self._name)
-        rest._started_at = rest._run._started_at = self._cut[0]
+        rest._started_at = rest._run._started_at = self._cut.at
         rest._model, rest._provider, rest._call_id = self._model, self._provider, self._call_id
-        rest._detail = self._detail if self._ended_at != self._cut[0] else None
-        rest._usage = self._usage and tuple(
-            now and max(now - (sent or 0), 0)
-            for now, sent in zip(self._usage, self._cut[1] or (0,) * 5, strict=True)
-        )
+        rest._detail = self._detail if self._ended_at != self._cut.at else None
+        rest._usage = self._usage and _increase(self._usage, self._cut.usage or Usage())
         return rest.end(self._status, self._code)
 
     # Its place in the trace
@@ -278,28 +379,30 @@ class Span(Scope):
     @property
     def trace_id(self) -> str:
         """The OTLP trace id, as 32 hex digits."""
-        return self._place().trace_id().hex()
+        return self.place().trace_id().hex()
 
     @property
     def traceparent(self) -> str:
         """A W3C header value that puts any OpenTelemetry span under this one."""
-        return self._place().traceparent()
+        return self.place().traceparent()
 
     def context(self) -> str:
         """Text to pass to `plugin.run(parent=...)` or `resumes=...`, in any process.
 
         It holds ids, and the session, user and tags.
         """
-        return self._place().save()
+        return self.place().save()
 
-    def _place(self) -> Place:
+    def place(self) -> Place:
+        """Its ids, as a parent. Once they are handed out, its run can no longer move."""
         run = self._run
-        return Place(run._id, self._id, run._root_id, run._continued, run._labels)
+        run.is_placed = True
+        return Place(run._id, self._id, run.root_id, run._continued, run.labels)
 
     def _mend(self) -> None:
         for field in ("_kind", "_name", "_code", "_model", "_provider", "_call_id"):
             setattr(self, field, text(getattr(self, field)))
-        self._usage = self._usage and tuple(map(values.count, self._usage))
+        self._usage = self._usage and Usage(*map(values.count, astuple(self._usage)))
         if text(self._status) not in STATUSES:
             self._status, self._code = "failed", self._code or "unknown_status"
         self._status = text(self._status)  # type: ignore[assignment]
@@ -308,7 +411,10 @@ class Span(Scope):
 class Run(Span):
     """A run of an agent or a workflow. When it ends it is queued, with its spans."""
 
-    _ambient = ""
+    ambient = ""
+    """The traceparent of the OpenTelemetry span that was current when it started."""
+    is_placed = False
+    """Its place in a trace is final, since something outside it knows that place."""
 
     def __init__(
         self,
@@ -325,9 +431,9 @@ class Run(Span):
         self._name = name
         self._kind = kind
         self._parent = parent
-        self._root_id = parent.root_run_id if parent else run_id
+        self.root_id = parent.root_run_id if parent else run_id
         self._continued = parent.continued if parent else continued
-        self._labels = labels
+        self.labels = labels
         self._spans: dict[str, Span] = {}
         self._span_numbers: count[int] = count(1)
         self._started_at = time_ns()
@@ -343,25 +449,47 @@ class Run(Span):
         code: str | None = None,
         *,
         error: BaseException | None = None,
+        ended_at: int = 0,
     ) -> None:
-        super().end(status, code, error=error)
+        super().end(status, code, error=error, ended_at=ended_at)
         self._sink.finish(self)
 
-    def _link(self, relation: str, traceparent: str) -> None:
-        self._details().links.add(relation=relation, traceparent=traceparent)
+    @property
+    def has_parent(self) -> bool:
+        """Whether it is under another run."""
+        return self._parent is not None
 
-    def _default_session(self, session: object) -> None:
-        if session is not None and not self._labels.session:
-            self._labels = self._labels._replace(session=text(session))
+    @property
+    def continued(self) -> str:
+        """The traceparent that its tree continues, or ""."""
+        return self._continued
 
-    def _move(self, parent: Place | None, root_id: str) -> None:
-        """Put a run that has no child run yet under `parent`, or else in the trace of `root_id`."""
-        left, self._parent = self._continued, parent
-        self._root_id, self._continued = parent[2:4] if parent else (text(root_id), "")
-        if parent:
-            self._labels = self._labels.under(parent.labels)
+    @_contained
+    def link(self, relation: str, *, traceparent: str = "", run_id: str = "") -> None:
+        """Point to a span, or to the trace of a run, that is not its parent."""
+        self._details().links.add(relation=relation, traceparent=traceparent, run_id=run_id)
+
+    def default_session(self, session: object) -> None:
+        """Take the runtime's id for the conversation, unless the host has given one."""
+        if session is not None and not self.labels.session:
+            self.labels = self.labels._replace(session=text(session))
+
+    def move(self, to: Place | str) -> None:
+        """Go under another parent, or be a root in the trace that follows from a key.
+
+        A runtime may show only after a run's start that it resumes another. A run that
+        `is_placed` stays where it is.
+        """
+        if self.is_placed:
+            return
+        left = self._continued
+        if isinstance(to, Place):
+            self._parent, self.root_id, self._continued = to, to.root_run_id, to.continued
+            self.labels = self.labels.under(to.labels)
+        else:
+            self._parent, self.root_id, self._continued = None, text(to), ""
         if left and left != self._continued:
-            self._link("ambient", left)
+            self.link("ambient", traceparent=left)
 
     def _take_spans(self) -> list[Span]:
         # By `pop`, so that a span which another thread is just starting goes exactly one way.

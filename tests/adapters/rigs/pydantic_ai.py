@@ -81,6 +81,7 @@ class Rig:
 
     def attach(self, plugin):
         self.capabilities.append(capability(plugin))
+        self.tracker = self.capabilities[0].tracker
         self.build()
         return self
 
