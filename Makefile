@@ -27,7 +27,7 @@ test-lowest: .venv/.dev ## The plugin and both doors on the oldest dependencies 
 	$(UV) venv --clear .venv-lowest
 	$(UV) pip install --python .venv-lowest --resolution lowest-direct --editable . --group test
 	.venv-lowest/bin/python $(PYTEST) -k "not node" \
-		tests/plugin tests/queue tests/translate tests/sidecar tests/faults/test_host.py
+		tests/plugin tests/queue tests/processors tests/sidecar tests/faults/test_host.py
 
 lint: .venv/.dev $(JS) proto dashboards ## Linters, type checkers, and whether generated files are current
 	$(BIN)/ruff check .

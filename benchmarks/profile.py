@@ -9,6 +9,9 @@ from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 
+from runtrace_sidecar.journal.store import Journal
+from runtrace_sidecar.otlp.policy import Policy
+
 from benchmarks.adapters import host
 from benchmarks.operations import counting_backend, ten_spans
 from benchmarks.report import figure, heading, row
@@ -20,8 +23,6 @@ from runtrace.contract.limits import BATCH_RUNS
 from runtrace.export.finished import encode_finished
 from runtrace_sidecar.exporter.exporter import Sender
 from runtrace_sidecar.ingest import Ingest
-from runtrace_sidecar.journal.store import Journal
-from runtrace_sidecar.translate.policy import Policy
 
 
 def stages(folder, records, decode):

@@ -17,6 +17,8 @@ from tests.support.runs import ROOT
 from tests.support.sidecar import SPOOL_DIR, Sidecar, clean_env, run
 from tests.support.waiting import until
 
+FIRST_RELEASE = "a6fb047"
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -125,7 +127,7 @@ def stack(_shared, new_plugin):
 
     def spans():
         assert plugin.flush(20)
-        until(lambda: not sidecar.get("/v1/status")["counters"]["pending"])
+        until(lambda: not sidecar.get("/v1/status")["counters"]["pendingSpans"])
         return [span for span in backend.spans() if span.service == service]
 
     env = {"RUNTRACE_ENDPOINT": sidecar.grpc, "RUNTRACE_URL": sidecar.url}
@@ -133,6 +135,17 @@ def stack(_shared, new_plugin):
     return SimpleNamespace(
         sidecar=sidecar, backend=backend, plugin=plugin, service=service, spans=spans, env=env
     )
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The first release's source. With `env`, Python imports that `runtrace`."""
+    folder = tmp_path_factory.mktemp("released")
+    archive = run([program("git"), "archive", FIRST_RELEASE, "sidecar", "js"], cwd=ROOT, text=False)
+    if archive.returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the repository's history")
+    run(["tar", "-x"], cwd=folder, input=archive.stdout, text=False, check=True)
+    return SimpleNamespace(folder=folder, env={"PYTHONPATH": str(folder / "sidecar")})
 
 
 @pytest.fixture

@@ -86,7 +86,8 @@ def test_the_metrics_reference_equals_a_live_scrape(sidecar):
         a_span(kind="model", usage=usage),
     ]
     report = {"runtrace-report": '{"instance": "i"}'}
-    sidecar.send([*recorded(), a_run(code="empty", spans=spans)], headers=report)
+    running = a_run(status="running", part={"number": 1})
+    sidecar.send([*recorded(), a_run(code="empty", spans=spans), running], headers=report)
     reference = (ROOT / "docs/metrics.md").read_text()
     assert re.findall(r"^\| `runtrace_.*", reference, re.MULTILINE) == list(
         series_rows(sidecar.metrics())

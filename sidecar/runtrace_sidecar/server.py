@@ -9,21 +9,24 @@ from typing import Self
 import uvicorn
 from starlette.applications import Starlette
 
+from runtrace.contract.policy import Policy
 from runtrace_sidecar.api.page import page_routes
 from runtrace_sidecar.api.probes import probes_app
 from runtrace_sidecar.api.read_api import ReadApi
 from runtrace_sidecar.errors import UserError
 from runtrace_sidecar.exporter.backend import Backend
-from runtrace_sidecar.exporter.exporter import Sender, connect
-from runtrace_sidecar.ingest import Ingest
-from runtrace_sidecar.journal.store import Journal
+from runtrace_sidecar.exporter.exporter import Exporter, connect
+from runtrace_sidecar.ingest.pipeline import Ingest
+from runtrace_sidecar.ingest.spool_folders import SpoolFolders
+from runtrace_sidecar.ingest.sweeper import Sweeper
+from runtrace_sidecar.ingest.upkeep import Upkeep
+from runtrace_sidecar.journal.journal import Journal
 from runtrace_sidecar.metrics.collector import SidecarCollector
 from runtrace_sidecar.query.overview import Overview
 from runtrace_sidecar.receivers.access import Access
-from runtrace_sidecar.receivers.grpc_door import GrpcDoor, check_unix_socket_is_free
-from runtrace_sidecar.receivers.http_door import HttpDoor
+from runtrace_sidecar.receivers.grpc_receiver import GrpcReceiver, check_unix_socket_is_free
+from runtrace_sidecar.receivers.http_receiver import HttpReceiver
 from runtrace_sidecar.settings import Address, Settings
-from runtrace_sidecar.translate.policy import Policy
 
 _DOOR_GRACE_SECONDS = 1
 _DRAIN_SECONDS = 5
@@ -72,26 +75,32 @@ class Sidecar:
         metrics_socket = parts.enter_context(listen("--metrics", settings.metrics))
         self.journal = journal = Journal(settings.data_dir, settings.max_disk)
         parts.callback(journal.close)
-        sender = Sender(journal, connect(backend)) if backend else None
-        if sender:
-            sender.start()
-            parts.callback(sender.drain, _DRAIN_SECONDS)
+        exporter = Exporter(journal, connect(backend)) if backend else None
+        if exporter:
+            exporter.start()
+            parts.callback(exporter.drain, _DRAIN_SECONDS)
         policy = Policy(settings.content, settings.allowed_attributes)
-        ingest = Ingest(journal, policy, embedded=not backend)
+        spool = SpoolFolders(settings.spool_dir, journal.id) if settings.sweeps_spool else None
+        ingest = Ingest(journal, policy, embedded=not backend, spool=spool)
         parts.callback(ingest.close)
-        grpc_door = GrpcDoor(settings, ingest)
-        parts.callback(grpc_door.close, _DOOR_GRACE_SECONDS)
+        sweeper = Sweeper(spool, ingest) if spool else None
+        parts.callback(Upkeep(journal, ingest, sweeper, settings.host_timeout).close)
+        grpc_receiver = GrpcReceiver(settings, ingest)
+        parts.callback(grpc_receiver.close, _DOOR_GRACE_SECONDS)
+        http_address = Address(settings.http.host, http_socket.getsockname()[1])
+        if spool:
+            spool.listen_at([grpc_receiver.address, http_address])
 
-        self.grpc = str(grpc_door.address)
-        overview = Overview(journal, ingest, backend, sender, self.grpc)
+        self.grpc = str(grpc_receiver.address)
+        overview = Overview(journal, ingest, backend, exporter, self.grpc)
         api = ReadApi(journal, overview, settings.trace_url)
-        http_app = HttpDoor(ingest, Access(settings)).app(api.routes(), page_routes())
+        http_app = HttpReceiver(ingest, Access(settings)).app(api.routes(), page_routes())
         collector = SidecarCollector(
             journal,
-            ingest.tally,
+            ingest.writer.totals,
             ingest.plugins,
             ingest.refused_requests,
-            sender.errors if sender else None,
+            exporter.errors if exporter else None,
         )
         metrics_app = probes_app(
             collector, journal, ingest.is_alive, local=settings.metrics.is_local
@@ -107,7 +116,7 @@ class Sidecar:
         parts.callback(self._stop_web)
 
         scheme = "https" if settings.tls_cert else "http"
-        self.url = f"{scheme}://{Address(settings.http.host, http_socket.getsockname()[1])}"
+        self.url = f"{scheme}://{http_address}"
         self.metrics_url = (
             f"http://{Address(settings.metrics.host, metrics_socket.getsockname()[1])}/metrics"
         )

@@ -12,6 +12,7 @@ from runtrace.contract.limits import MIB
 from runtrace_sidecar.errors import UserError
 
 MIN_DISK = 8 * MIB
+DEFAULT_HOST_TIMEOUT = 60
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
 _TOKEN = re.compile(r"[!-~]+")
 
@@ -73,10 +74,16 @@ class Settings:
     tls_key: Path | None = None
     require_backend: bool = False
     trace_url: str | None = None
+    sweeps_spool: bool = True
+    spool_dir: Path | None = None
+    """None is the default one."""
+    host_timeout: float = DEFAULT_HOST_TIMEOUT
 
     def __post_init__(self) -> None:
         if self.max_disk < MIN_DISK:
             raise UserError(f"--max-disk must be at least {MIN_DISK // MIB}MiB")
+        if not self.host_timeout > 0:
+            raise UserError("--host-timeout must be above 0 seconds")
         for flag, address in (("--grpc", self.grpc), ("--http", self.http)):
             if not (address.is_local or self.token):
                 raise UserError(f"{flag} {address} is not on loopback, so it needs --token")

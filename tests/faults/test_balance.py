@@ -16,15 +16,15 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
+from runtrace.contract.policy import Policy
 from runtrace.contract.refusals import Unavailable
 from runtrace.export.queue import ExportQueue, Limits
 from runtrace.v1 import runtrace_pb2 as pb
-from runtrace_sidecar.exporter.exporter import Sender, TryLater
+from runtrace_sidecar.exporter.exporter import Exporter, TryLater
 from runtrace_sidecar.exporter.outcomes import Cause, Failure
-from runtrace_sidecar.ingest import Ingest
-from runtrace_sidecar.journal.store import Journal
-from runtrace_sidecar.receivers.grpc_door import export
-from runtrace_sidecar.translate.policy import Policy
+from runtrace_sidecar.ingest.pipeline import Ingest
+from runtrace_sidecar.journal.journal import Journal
+from runtrace_sidecar.receivers.grpc_receiver import export
 from tests.support.otlp import spans_in
 
 MAX_QUEUED = 6
@@ -50,7 +50,7 @@ class Pipeline(RuleBasedStateMachine):
     def open_sidecar(self):
         self.journal = Journal(self.folder, 2**26)
         self.ingest = Ingest(self.journal, Policy(), embedded=False)
-        self.sender = Sender(self.journal, SimpleNamespace(send=self.call_backend))
+        self.exporter = Exporter(self.journal, SimpleNamespace(send=self.call_backend))
 
     def call_sidecar(self, request):
         with self.still:
@@ -71,8 +71,8 @@ class Pipeline(RuleBasedStateMachine):
         return None
 
     def disk(self, works):
-        with self.still, self.journal._lock:
-            self.journal._db.execute(f"PRAGMA query_only = {not works}")
+        with self.still, self.journal.database.reading() as db:
+            db.execute(f"PRAGMA query_only = {not works}")
 
     @rule(kinds=st.lists(st.sampled_from(["good", "good", "poison", "invalid"]), max_size=8))
     def end_runs(self, kinds):
@@ -94,7 +94,7 @@ class Pipeline(RuleBasedStateMachine):
     def send(self, backend):
         self.backend = backend
         with suppress(TryLater, Unavailable):
-            self.sender.step()
+            self.exporter.step()
 
     @rule(works=st.booleans())
     def break_or_mend_the_disk(self, works):
@@ -103,7 +103,7 @@ class Pipeline(RuleBasedStateMachine):
     @rule(everything=st.booleans())
     def retry(self, everything):
         with suppress(Unavailable):
-            self.journal.retry(everything=everything)
+            self.journal.deliveries.retry(everything=everything)
 
     @rule()
     def restart(self):
@@ -116,12 +116,13 @@ class Pipeline(RuleBasedStateMachine):
             assert self.counters() == before
 
     def counters(self):
-        found = Counter()
-        for key, value in self.journal.ledger.snapshot().items():
-            if key[0] == "loss":
-                found[key[1], key[3]] += value
-            elif key[0] in ("received", "retried", "exported", "runs"):
-                found[key[-1] if len(key) == 1 else f"holds {key[1]}"] += value
+        ledger = self.journal.counters
+        found = Counter(
+            {name: ledger.flow(name).runs for name in ("received", "retried", "exported")}
+        )
+        found.update({f"holds {state}": ledger.held(state).runs for state in ("pending", "failed")})
+        for each in ledger.losses():
+            found[each.kind.outcome, each.kind.stage] += each.amount.runs
         return found
 
     @invariant()
@@ -143,8 +144,8 @@ class Pipeline(RuleBasedStateMachine):
         self.disk(works=True)
         self.network, self.backend = "up", None
         assert self.queue.wait(20)
-        self.journal.retry(everything=True)
-        while self.sender.step():
+        self.journal.deliveries.retry(everything=True)
+        while self.exporter.step():
             pass
         self.balances()
         seen, kinds = self.counters(), Counter(self.queued.values())

@@ -9,21 +9,13 @@ from contextlib import closing
 
 import pytest
 
-from runtrace_sidecar.journal.store import Journal
+from runtrace_sidecar.journal.journal import Journal
 from tests.support.backend import Reply
-from tests.support.runs import a_run, a_span, some_runs
+from tests.support.runs import a_run, a_span, bulky_runs, some_runs
 from tests.support.sidecar import peak_memory, runtrace
 from tests.support.waiting import until, web
 
 MIB = 2**20
-
-
-def bulky_runs(count, **fields):
-    """About 4 kB each that no compression shrinks."""
-    return [
-        a_run(spans=[a_span(attributes={"toolCallId": os.urandom(2000).hex()})], **fields)
-        for _ in range(count)
-    ]
 
 
 def refusal(sidecar):
@@ -208,7 +200,7 @@ def test_a_second_sidecar_on_the_folder_refuses(new_sidecar):
 
 def raise_version(path):
     with closing(sqlite3.connect(path)) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 3")
 
 
 @pytest.mark.parametrize(
@@ -220,7 +212,7 @@ def raise_version(path):
             lambda path: path.write_bytes(path.read_bytes()[:20480].ljust(path.stat().st_size)),
             "is damaged",
         ),
-        (raise_version, "has journal format 2, and this release reads up to 1"),
+        (raise_version, "has journal format 3, and this release reads up to 2"),
     ],
 )
 def test_a_damaged_or_newer_journal_is_refused_and_kept(harm, words, new_sidecar):
@@ -239,10 +231,8 @@ def test_bit_rot_in_one_batch_fails_only_its_runs(new_sidecar, new_backend):
     sidecar.send(rotten := some_runs(3)), sidecar.send(some_runs(2))
     sidecar.terminate()
     with closing(sqlite3.connect(sidecar.data / "journal.db")) as db, db:
-        [(spans,)] = db.execute("SELECT spans FROM payloads WHERE id = 1")
-        db.execute(
-            "UPDATE payloads SET spans = ? WHERE id = 1", (spans[:40] + b"rot" + spans[43:],)
-        )
+        [(spans,)] = db.execute("SELECT spans FROM chunks WHERE id = 1")
+        db.execute("UPDATE chunks SET spans = ? WHERE id = 1", (spans[:40] + b"rot" + spans[43:],))
     backend.start()
     assert sidecar.start().drained().losses() == {("failed", "sidecar", "damaged"): 3}
     assert len(backend.spans()) == 2
@@ -283,7 +273,7 @@ def test_a_data_folder_that_is_out_of_reach_for_a_while(sidecar):
 def test_remembered_batches_and_reports_cannot_fill_a_small_journal(tmp_path):
     with closing(Journal(tmp_path, 8 * MIB)) as journal:
         for thousand in range(30):
-            with journal.noting(fsync=False) as ledger:
+            with journal.database.counting(fsync=False) as ledger:
                 for number in range(1000):
                     ledger.advance(1, f"{thousand}-{number}" * 20)
         assert journal.path.stat().st_size < MIB

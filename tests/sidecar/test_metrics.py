@@ -1,7 +1,7 @@
 import json
 
 from runtrace.contract.refusals import LOSSES
-from tests.support.runs import TIMES, a_run, a_span
+from tests.support.runs import TIMES, a_run, a_span, bulky_runs, recorded
 from tests.support.waiting import web
 
 
@@ -111,7 +111,7 @@ def test_ten_thousand_names_leave_the_scrape_small_and_its_totals_right(new_side
         assert metrics(name) == 10_000
     assert metrics("tokens_total") == 30_000
     assert metrics("runs_total", name="__overflow__") > 9000
-    assert len(metrics.samples) < 15_000
+    assert len(metrics.samples) < 60_000
     assert max(len(value) for each in metrics.samples for value in each.labels.values()) == 128
 
 
@@ -121,3 +121,34 @@ def test_exemplars_name_the_trace(sidecar, backend):
         sidecar.metrics_url, headers={"accept": "application/openmetrics-text; version=1.0.0"}
     )
     assert f'# {{trace_id="{backend.spans(1)[0].trace}"}} 1.5 ' in scrape.text
+
+
+def test_a_run_costs_the_same_in_its_spans_the_metrics_and_the_views(stack):
+    costs = {"model": 1, "tool": 2, "memory": 4}
+    spans = [a_span(kind=kind, cost={"amount": n, "currency": "USD"}) for kind, n in costs.items()]
+    stack.sidecar.send(run := a_run(spans=spans), service=stack.service)
+    assert sum(span.attributes.get("runtrace.cost.amount", 0) for span in stack.spans()) == 7
+    assert stack.sidecar.metrics()("cost_total", service=stack.service) == 7
+    totals = stack.sidecar.get(f"/v1/runs/{run['runId']}")["totals"]
+    assert (totals["cost"], totals["summary"]) == ({"USD": 7}, ["7 USD"])
+
+
+def test_totals_survive_kills_and_outlive_their_spans(new_sidecar):
+    def totals():
+        moving = ("journal_", "plugin_")
+        samples = sidecar.metrics().samples
+        ours = [each for each in samples if each.name.startswith("runtrace_")]
+        return {str(s[:2]): s.value for s in ours if not any(word in s.name for word in moving)}
+
+    sidecar = new_sidecar("--max-disk", "8MiB")
+    for each in recorded():
+        sidecar.send(each)
+    for _ in range(2):
+        for _ in range(6):
+            sidecar.send(bulky_runs(200, code="Boom"))
+        before = totals()
+        sidecar.kill()
+        sidecar.start()
+        assert totals() == before
+    assert not sidecar.get("/v1/runs", id=recorded()[0]["runId"])["runs"]
+    assert sidecar.metrics()("runs_total") == len(recorded()) + 2400

@@ -1,14 +1,17 @@
 """RunTraces in their JSON form: made up, and recorded."""
 
 import json
+import os
 import uuid
 from pathlib import Path
 
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans
 
 from runtrace.contract.from_json import decode_run, split_body
-from runtrace_sidecar.translate.policy import Policy
-from runtrace_sidecar.translate.translator import Translator
+from runtrace.contract.policy import Policy
+from runtrace_sidecar.otlp.encoder import encode
+from runtrace_sidecar.processors.normalise import normalise
+from runtrace_sidecar.processors.screening import screen
 from tests.support.otlp import Span
 
 ROOT = Path(__file__).parents[2]
@@ -43,8 +46,16 @@ def some_runs(count, spans=0, **fields):
     return [a_run(spans=shared, **fields) for _ in range(count)]
 
 
+def bulky_runs(count, **fields):
+    """About 4 kB each that no compression shrinks."""
+    return [
+        a_run(spans=[a_span(attributes={"toolCallId": os.urandom(2000).hex()})], **fields)
+        for _ in range(count)
+    ]
+
+
 def translate(run, content=(), allowed=()):
     """The run's OTLP spans, its own first."""
     [record] = split_body(json.dumps(run).encode(), lines=False)
-    encoded = Translator(Policy(content, allowed), 2**27).translate(decode_run(record)).spans
+    encoded = encode(screen(normalise(decode_run(record)), Policy(content, allowed)), 2**27)
     return [Span(span) for span in ScopeSpans.FromString(encoded).spans]

@@ -11,11 +11,13 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from runtrace_sidecar.journal.schema import Payload, open_for_reading
+from runtrace_sidecar.journal.chunks import decompress
+from runtrace_sidecar.journal.files import open_for_reading
 from tests.support.waiting import free_port, until, web
 
 RUNTRACE = [sys.executable, "-m", "runtrace_sidecar"]
 SPOOL_DIR = "RUNTRACE_SPOOL_DIR"
+COMPRESSED = {"chunks": "spans", "open_runs": "segment", "totals": "sums"}
 
 
 def clean_env(**extra):
@@ -63,9 +65,10 @@ class Metrics:
         }
 
     def assert_balanced(self):
-        came = self("traces_received_total") + self("traces_retried_total")
-        failed = self("traces_failed_total", stage="sidecar")
-        assert came == self("traces_exported_total") + failed + self("traces_pending")
+        for unit in ("traces", "spans"):
+            came = self(f"{unit}_received_total") + self(f"{unit}_retried_total")
+            failed = self(f"{unit}_failed_total", stage="sidecar")
+            assert came == self(f"{unit}_exported_total") + failed + self(f"{unit}_pending")
 
 
 class Sidecar:
@@ -74,6 +77,7 @@ class Sidecar:
     def __init__(self, folder, *flags, env=None):
         folder.mkdir(parents=True, exist_ok=True)
         self.data = folder / "data"
+        self.command = RUNTRACE
         self.flags = list(flags)
         self.env = env or {}
         self.grpc = f"127.0.0.1:{free_port()}"
@@ -94,7 +98,7 @@ class Sidecar:
     def start(self):
         with self._log.open("a") as log:
             seen = len(self.log)
-            command = [*RUNTRACE, "serve", *self.arguments()]
+            command = [*self.command, "serve", *self.arguments()]
             self.process = subprocess.Popen(
                 command, env=clean_env(**self.env), stdout=log, stderr=log
             )
@@ -133,12 +137,13 @@ class Sidecar:
 
     def drained(self, timeout=30):
         """The metrics, once nothing is pending."""
-        return until(lambda: not (m := self.metrics())("traces_pending") and m, timeout)
+        return until(lambda: not (m := self.metrics())("spans_pending") and m, timeout)
 
     def everything_written(self):
         """The journal, raw and decompressed, the metrics and the log, as bytes."""
         files = b"".join(file.read_bytes() for file in self.data.iterdir())
         with closing(open_for_reading(self.data / "journal.db")) as db:
-            for packed in db.execute("SELECT resource, scope, spans FROM payloads"):
-                files += Payload.unpack(packed).spans
+            for table, column in COMPRESSED.items():
+                for (stored,) in db.execute(f"SELECT {column} FROM {table}"):
+                    files += decompress(stored)
         return files + self.metrics().text.encode() + self.log.encode()

@@ -18,6 +18,10 @@ def fields(message: bytes, position: int = 0) -> Iterator[tuple[int, int]]:
         yield tag >> 3, position
 
 
+def count_fields(message: bytes) -> int:
+    return sum(1 for _ in fields(message))
+
+
 def has_more_than(count: int, message: bytes, number: int) -> bool:
     """Of a repeated field. Parsing to find out could take a hundred times the message's size."""
     with suppress(IndexError):  # Cut short, which the parser will say.

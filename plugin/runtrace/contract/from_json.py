@@ -19,6 +19,7 @@ Encoded = bytes | msgspec.Raw
 _Zoned = Annotated[datetime, msgspec.Meta(tz=True)]
 # Lax, because tools that rewrite JSON turn 100 into 100.0.
 _decode_run = msgspec.json.Decoder(RunTrace[_Zoned], strict=False).decode
+_decode_embedded = msgspec.json.Decoder(RunTrace[int]).decode
 
 # After an odd number of backslashes: a pair of surrogates or, captured, one alone.
 _SURROGATE = re.compile(
@@ -97,6 +98,14 @@ def decode_run(encoded: Encoded) -> RunTrace[int]:
         for note in timed.annotations or ():
             note.timestamp = round(note.timestamp.timestamp() * 1e6) * 1000
     return run
+
+
+def decode_embedded(encoded: bytes) -> RunTrace[int]:
+    """The `json` field of a protobuf RunTrace, whose times are Unix nanoseconds already."""
+    try:
+        return _decode_embedded(encoded)
+    except _UNREADABLE as error:
+        raise _explain(error) from None
 
 
 def decode_report(encoded: str) -> Report:

@@ -5,7 +5,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from runtrace.contract import model
+from runtrace.contract import from_json, model
 from runtrace.contract.framing import has_more_than
 from runtrace.contract.limits import MAX_REQUEST_RUNS, MAX_RUN_SPANS, MIB
 from runtrace.contract.model import Model, RunTrace, SpanRecord, Status, Usage
@@ -18,6 +18,7 @@ _STATUSES: dict[int, Status] = {
     pb.STATUS_FAILED: "failed",
     pb.STATUS_CANCELLED: "cancelled",
     pb.STATUS_PAUSED: "paused",
+    pb.STATUS_RUNNING: "running",
 }
 
 
@@ -40,6 +41,8 @@ def decode_run(encoded: bytes) -> RunTrace[int]:
         message = pb.RunTrace.FromString(encoded)
     except DecodeError:
         raise BadRecord("", "not a RunTrace: corrupt, nested too deeply or not UTF-8") from None
+    if message.json:
+        return from_json.decode_embedded(message.json)
     run_id, status = message.run_id, _STATUSES.get(message.status)
     if not (run_id and status):
         raise BadRecord("status" if run_id else "runId", "is required", run_id=run_id)
@@ -70,11 +73,27 @@ def decode_run(encoded: bytes) -> RunTrace[int]:
             model.Link(link.relation, link.traceparent, link.run_id, link.root_run_id)
             for link in detail.links
         ]
+    if message.HasField("part"):
+        run.part = _part(message.part, run_id)
     return run
+
+
+def _part(part: pb.Part, run_id: str) -> model.Part:
+    if not 0 < part.number < 2**63:
+        raise BadRecord("part.number", "must be from 1 to 2^63 - 1", run_id=run_id)
+    return model.Part(
+        part.number,
+        part.instance,
+        part.late,
+        part.notice,
+        _usage(part.earlier_usage),
+        [model.Cost(cost.amount, cost.currency) for cost in part.earlier_costs],
+    )
 
 
 def _spans(run: pb.RunTrace) -> list[SpanRecord[int]]:
     spans: list[SpanRecord[int]] = []
+    is_part = run.HasField("part")
     # A slice, because iterating a repeated field ends by raising an exception.
     for message in run.spans[:]:
         own_id, kind, status = message.id, message.kind, _STATUSES.get(message.status)
@@ -101,6 +120,9 @@ def _spans(run: pb.RunTrace) -> list[SpanRecord[int]]:
             span.usage = _usage(message.usage)
         if message.HasField("detail"):
             _add_detail(span, message.detail)
+            span.keeps_id = message.keeps_id  # It matters only with `childRunId`, a detail.
+        if is_part:
+            span.addendum = message.addendum
         spans.append(span)
     return spans
 
@@ -119,13 +141,17 @@ def _add_detail(target: RunTrace[int] | SpanRecord[int], detail: pb.Detail) -> N
                 target.attributes = _values(value) | (target.attributes or {})
             case "annotations":
                 target.annotations = [
-                    model.Annotation(note.name, note.timestamp, _values(note.attributes))
+                    model.Annotation(
+                        note.name, note.timestamp, _values(note.attributes), note.withheld
+                    )
                     for note in value[:]
                 ]
             case "content":
                 target.content = [model.Content(item.kind, _value(item.value)) for item in value]
             case "cost":
                 target.cost = model.Cost(value.amount, value.currency)
+            case "withheld":
+                target.withheld = value
 
 
 def _values(values: Mapping[str, pb.Value]) -> dict[str, Any]:
@@ -156,8 +182,12 @@ def decode_report(report: pb.Report) -> model.Report:
         report.open_runs,
         report.paused_runs,
         report.errors,
-        [model.Loss(loss.outcome, loss.stage, loss.reason, loss.count) for loss in report.losses],
+        [
+            model.Loss(loss.outcome, loss.stage, loss.reason, loss.count, loss.spans)
+            for loss in report.losses
+        ],
         model.Compactions(compactions.count, compactions.saved_tokens, compactions.removed_messages)
         if report.HasField("compactions")
         else None,
+        report.spool_failing,
     )

@@ -2,6 +2,8 @@
 
 OVERFLOW = "__overflow__"
 MAX_LABEL_CHARS = 128
+IDLE_SECONDS = 900
+"""A series or service that has been idle this long makes way for a new one, if it must."""
 
 
 def label(name: str | None) -> str:

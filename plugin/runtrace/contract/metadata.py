@@ -47,6 +47,7 @@ _PAUSE: Metadata = _CALL_ID | _STEP_ID | ANY_SPAN | {"reason": Key("runtrace.pau
 RUN: Metadata = {
     **_REGISTRY_NAME,
     **_ISSUE_PATHS,
+    "pauseKey": Key("runtrace.pause.key", "id"),
     "eventCount": Key("runtrace.run.event_count", "count"),
     "stepCount": Key("runtrace.run.step_count", "count"),
     "modelCallCount": Key("runtrace.run.model_call_count", "count"),
@@ -104,6 +105,9 @@ ANNOTATIONS: dict[str, Metadata] = {
         "compactedTokens": Key("runtrace.compaction.tokens_after", "count"),
         "removedMessages": Key("runtrace.compaction.removed_messages", "count"),
         "targetTokens": Key("runtrace.compaction.target_tokens", "count"),
+        # These mark a copy that a coordinator relays for its child.
+        "workflowStepId": Key("runtrace.step.id", "label"),
+        "teamDelegationId": Key("runtrace.delegation.id", "label"),
         "contextWindow": Key("runtrace.compaction.context_window", "count"),
     },
     HANDOFF: _HANDOFF | {"delegationId": Key("runtrace.step.id", "label")},

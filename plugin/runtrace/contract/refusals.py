@@ -1,32 +1,41 @@
 """The ways in which a run or a request is refused or lost. No message holds a record's value."""
 
+from typing import NamedTuple
+
 from runtrace.contract.limits import MAX_NAME_CHARS, MAX_REQUEST_RUNS, MAX_RUN_SPANS
 
 TOO_MANY_RUNS = f"a request may hold at most {MAX_REQUEST_RUNS:,} runs"
 TOO_MANY_SPANS = f"a run may have at most {MAX_RUN_SPANS:,} spans"
 
-# The closed list of (outcome, stage, reason). docs/metrics.md explains each.
+
+class LossKind(NamedTuple):
+    outcome: str
+    stage: str
+    reason: str
+
+
+# The closed list. docs/metrics.md explains each.
 REPORTED_LOSSES = (
-    ("dropped", "runtime", "queue_full"),
-    ("failed", "runtime", "export_error"),
-    ("dropped", "plugin", "queue_full"),
-    ("dropped", "plugin", "shutdown"),
-    ("failed", "plugin", "invalid"),
-    ("failed", "plugin", "too_large"),
-    ("dropped", "spool", "expired"),
-    ("dropped", "spool", "cut_short"),
+    LossKind("dropped", "runtime", "queue_full"),
+    LossKind("failed", "runtime", "export_error"),
+    LossKind("dropped", "plugin", "queue_full"),
+    LossKind("dropped", "plugin", "shutdown"),
+    LossKind("failed", "plugin", "invalid"),
+    LossKind("failed", "plugin", "too_large"),
+    LossKind("dropped", "spool", "expired"),
+    LossKind("dropped", "spool", "cut_short"),
 )
 LOSSES = (
     *REPORTED_LOSSES,
-    ("failed", "sidecar", "invalid"),
-    ("failed", "sidecar", "too_large"),
-    ("failed", "sidecar", "conflict"),
-    ("failed", "sidecar", "backend_rejected"),
-    ("failed", "sidecar", "backend_partial"),
-    ("failed", "sidecar", "backend_unauthorized"),
-    ("failed", "sidecar", "backend_error"),
-    ("failed", "sidecar", "damaged"),
-    ("evicted", "sidecar", "disk_full"),
+    LossKind("failed", "sidecar", "invalid"),
+    LossKind("failed", "sidecar", "too_large"),
+    LossKind("failed", "sidecar", "conflict"),
+    LossKind("failed", "sidecar", "backend_rejected"),
+    LossKind("failed", "sidecar", "backend_partial"),
+    LossKind("failed", "sidecar", "backend_unauthorized"),
+    LossKind("failed", "sidecar", "backend_error"),
+    LossKind("failed", "sidecar", "damaged"),
+    LossKind("evicted", "sidecar", "disk_full"),
 )
 
 

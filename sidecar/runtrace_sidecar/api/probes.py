@@ -11,9 +11,9 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from runtrace.contract.refusals import Forbidden
-from runtrace_sidecar.journal.store import Journal
+from runtrace_sidecar.journal.journal import Journal
 from runtrace_sidecar.receivers.access import check_host
-from runtrace_sidecar.receivers.http_door import refusal_response
+from runtrace_sidecar.receivers.http_receiver import refusal_response
 
 
 def probes_app(
@@ -36,9 +36,9 @@ def probes_app(
         return PlainTextResponse("ok\n") if is_alive() else PlainTextResponse("stuck\n", 500)
 
     async def ready(request: Request) -> Response:
-        pending = journal.ledger.snapshot().get(("bytes", "pending"), 0)
+        pending = journal.counters.held("pending").size
         full = pending > journal.budget.capacity - journal.budget.request
-        problem = journal.problem or ("the journal is nearly full" if full else None)
+        problem = journal.database.problem or ("the journal is nearly full" if full else None)
         return PlainTextResponse(f"{problem or 'ok'}\n", 503 if problem else 200)
 
     return Starlette(

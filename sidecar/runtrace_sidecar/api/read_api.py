@@ -10,13 +10,14 @@ from starlette.routing import Route
 
 from runtrace.contract.model import Status
 from runtrace.contract.refusals import Malformed
+from runtrace_sidecar.journal.chunks import Damaged
+from runtrace_sidecar.journal.journal import Journal
 from runtrace_sidecar.journal.reader import FILTERS, Reader
-from runtrace_sidecar.journal.schema import Damaged, State
-from runtrace_sidecar.journal.store import Journal
+from runtrace_sidecar.journal.schema import State
 from runtrace_sidecar.query.otlp_json import as_otlp_json
 from runtrace_sidecar.query.overview import Overview
 from runtrace_sidecar.query.tree import describe_run, describe_tree
-from runtrace_sidecar.receivers.http_door import json_response
+from runtrace_sidecar.receivers.http_receiver import json_response
 
 _MAX_PAGE = 500
 
@@ -64,11 +65,11 @@ class ReadApi:
         return json_response(describe_tree(tree) | {"traceUrl": link})
 
     def _retry(self, request: Request) -> Response:
-        if not self._overview.sender:
+        if not self._overview.exporter:
             error = "the sidecar has no backend; restart it with OTEL_EXPORTER_OTLP_ENDPOINT set"
             return json_response({"error": error}, 409)
         everything = request.query_params.get("all") == "true"
-        return json_response({"retried": self._journal.retry(everything=everything)})
+        return json_response({"retried": self._journal.deliveries.retry(everything=everything)})
 
 
 def _route(method: str, path: str, handler: Callable[[Request], Response]) -> Route:

@@ -4,17 +4,16 @@ import sys
 
 
 def main() -> None:
-    from typer import BadParameter
+    from typer import TyperException
 
     from runtrace_sidecar.cli.commands import app
     from runtrace_sidecar.cli.terminal import plain
     from runtrace_sidecar.errors import UserError
 
-    usage_error: type[BadParameter] = BadParameter.__bases__[0]  # typer does not export it.
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="runtrace", standalone_mode=False))
-    except usage_error as error:
+    except TyperException as error:
         print(f"runtrace: {plain(error.format_message())}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(error.exit_code)
     except UserError as error:
         sys.exit(f"runtrace: {plain(str(error))}")

@@ -19,6 +19,13 @@ class Oversized(UserError):
     pass
 
 
+class NotFound(UserError):
+    pass
+
+
+_ERRORS = {404: NotFound, 413: Oversized, 503: Unanswered}
+
+
 def http_client(url: str, token: str | None, timeout: float | None) -> httpx.Client:
     """A client for `url` that goes straight to loopback, whatever the proxy variables say."""
     try:
@@ -55,8 +62,8 @@ def path_segment(text: str) -> str:
 
 class Client:
     def __init__(self, url: str, *, admin: bool = True) -> None:
-        names = ("RUNTRACE_ADMIN_TOKEN", "RUNTRACE_TOKEN")[:: 1 if admin else -1]
-        self._http = http_client(url, next(filter(None, map(os.environ.get, names)), None), 60)
+        posting, reading = os.environ.get("RUNTRACE_TOKEN"), os.environ.get("RUNTRACE_ADMIN_TOKEN")
+        self._http = http_client(url, (reading or posting) if admin else (posting or reading), 60)
         self.url = self._http.base_url.copy_with(userinfo=b"", query=None)
 
     def call(self, method: str, path: str, **options: Any) -> Any:
@@ -77,6 +84,4 @@ class Client:
             )
         if response.is_success:
             return answer
-        raise {413: Oversized, 503: Unanswered}.get(response.status_code, UserError)(
-            answer["error"]
-        )
+        raise _ERRORS.get(response.status_code, UserError)(answer["error"])

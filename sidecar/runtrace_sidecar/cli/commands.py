@@ -13,7 +13,13 @@ from runtrace import __version__
 from runtrace.contract.addresses import DEFAULT_GRPC, DEFAULT_HTTP, DEFAULT_METRICS
 from runtrace.contract.content import CONTENT_KINDS, content_kinds
 from runtrace_sidecar.errors import UserError
-from runtrace_sidecar.settings import Address, Settings, parse_origin, parse_size
+from runtrace_sidecar.settings import (
+    DEFAULT_HOST_TIMEOUT,
+    Address,
+    Settings,
+    parse_origin,
+    parse_size,
+)
 
 # gRPC reads this once, when it loads. Its own log would only repeat ours, less clearly.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -93,26 +99,36 @@ def _settings(
         str | None,
         _setting("trace-url", "URL", "A trace's address in the backend's UI, with {traceId}."),
     ] = None,
+    spool_dir: Annotated[
+        str | None,
+        _setting("spool-dir", "DIR", "The plugins' spool, or false. Default: the same as theirs."),
+    ] = None,
+    host_timeout: Annotated[
+        float, _setting("host-timeout", "SECONDS", "End the open runs of a host this long silent.")
+    ] = DEFAULT_HOST_TIMEOUT,
 ) -> Settings:
     try:
         kinds = content_kinds(_listed(content))
     except ValueError as error:
         raise UserError(f"--content: {error}") from None
     return Settings(
-        Address.parse("--grpc", grpc),
-        Address.parse("--http", http),
-        Address.parse("--metrics", metrics),
-        (data_dir or user_state_path("runtrace")).expanduser(),
-        parse_size(max_disk),
-        kinds,
-        frozenset(_listed(allow_attribute)),
-        frozenset(map(parse_origin, _listed(allow_origin))),
-        token and token.strip(),
-        admin_token and admin_token.strip(),
-        tls_cert,
-        tls_key,
-        require_backend,
-        trace_url,
+        grpc=Address.parse("--grpc", grpc),
+        http=Address.parse("--http", http),
+        metrics=Address.parse("--metrics", metrics),
+        data_dir=(data_dir or user_state_path("runtrace")).expanduser(),
+        max_disk=parse_size(max_disk),
+        content=kinds,
+        allowed_attributes=frozenset(_listed(allow_attribute)),
+        allowed_origins=frozenset(map(parse_origin, _listed(allow_origin))),
+        token=token and token.strip(),
+        admin_token=admin_token and admin_token.strip(),
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        require_backend=require_backend,
+        trace_url=trace_url,
+        sweeps_spool=(spool_dir or "").lower() != "false",
+        spool_dir=Path(spool_dir).expanduser() if spool_dir else None,
+        host_timeout=host_timeout,
     )
 
 
@@ -183,10 +199,15 @@ def inspect(
     ] = None,
     to: To = DEFAULT_URL,
     as_json: Annotated[bool, typer.Option("--json", help="Print the read API's answer.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Keep drawing the run until it ends or pauses.")
+    ] = False,
     service: Annotated[str | None, _filter("of this service")] = None,
     kind: Annotated[str | None, _filter("of this kind")] = None,
     name: Annotated[str | None, _filter("with this name")] = None,
-    status: Annotated[str | None, _filter("completed, failed, cancelled or paused")] = None,
+    status: Annotated[
+        str | None, _filter("running, completed, failed, cancelled or paused")
+    ] = None,
     delivery: Annotated[str | None, _filter("pending, exported, local or failed")] = None,
     session: Annotated[str | None, _filter("of this session")] = None,
     limit: Annotated[int, typer.Option(help="How many runs to list.")] = 20,
@@ -206,14 +227,16 @@ def inspect(
     """Show a run's tree and delivery state, or list recent runs."""
     if (events and not api) or (api and not run_id) or (after and not events):
         raise UserError("--api needs a run id, --events needs --api, and --after needs --events")
+    if follow and (api or not run_id):
+        raise UserError("--follow needs a run or trace id; with --api, use --events")
     if api and run_id:
         from runtrace_sidecar.cli.fevex import inspect_fevex
 
         return inspect_fevex(api, run_id, events, after, timeout_ms)
-    from runtrace_sidecar.cli.inspect import list_runs, show_run
+    from runtrace_sidecar.cli.inspect import follow_run, list_runs, show_run
 
     if run_id:
-        return show_run(to, run_id, as_json)
+        return (follow_run if follow else show_run)(to, run_id, as_json)
     filters = {"service": service, "kind": kind, "name": name, "status": status}
     filters |= {"delivery": delivery, "session": session, "limit": str(limit)}
     return list_runs(to, {key: value for key, value in filters.items() if value}, as_json)

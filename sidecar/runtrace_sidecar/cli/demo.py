@@ -30,7 +30,9 @@ def run_demo(url: str | None) -> None:
     free = Address("127.0.0.1", 0)
     with (
         tempfile.TemporaryDirectory(prefix="runtrace-demo-") as folder,
-        Sidecar(Settings(free, free, free, Path(folder), 8 * MIN_DISK), None) as sidecar,
+        Sidecar(
+            Settings(free, free, free, Path(folder), 8 * MIN_DISK, sweeps_spool=False), None
+        ) as sidecar,
     ):
         _run_and_show(Client(sidecar.url))
         if sys.stdout.isatty() and sys.stdin.isatty():
@@ -55,13 +57,13 @@ def _run_and_show(client: Client) -> None:
         time.sleep(0.05)
     drawing.show(drawing.tree_lines(tree))
     status = client.call("GET", "/v1/status")
-    counters = status["counters"] | status["totals"]
-    print()
-    for names in (
-        ("received", "exported", "pending", "failed", "dropped"),
-        ("input tokens", "output tokens", "compactions"),
-    ):
-        print("  ".join(f"{name} {counters[name.replace(' t', 'T')]:,}" for name in names))
+    counters, totals = status["counters"], status["totals"]
+    names = ("received", "exported", "pending", "failed", "dropped")
+    print("\n" + "  ".join(f"{name} {counters[name]:,}" for name in names))
+    print(
+        f"input tokens {totals['inputTokens']:,}  output tokens {totals['outputTokens']:,}  "
+        f"compactions {totals['compactions']:,}"
+    )
 
 
 def _grpc_endpoint(client: Client) -> str:

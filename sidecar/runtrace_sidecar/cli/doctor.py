@@ -6,7 +6,10 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from importlib.metadata import distributions
 
+from runtrace import __version__
+from runtrace.contract import spool
 from runtrace.contract.limits import MIB
 from runtrace.contract.model import RunTrace
 from runtrace_sidecar.cli.client import http_client
@@ -15,13 +18,13 @@ from runtrace_sidecar.errors import UserError
 from runtrace_sidecar.exporter.backend import Backend, read_backend
 from runtrace_sidecar.exporter.exporter import connect
 from runtrace_sidecar.exporter.outcomes import Cause, Failure
-from runtrace_sidecar.journal import schema
+from runtrace_sidecar.journal import files, schema
+from runtrace_sidecar.otlp import fragments
+from runtrace_sidecar.otlp.encoder import encode
+from runtrace_sidecar.otlp.resource import SCOPE, Resources
+from runtrace_sidecar.processors.normalise import normalise
 from runtrace_sidecar.server import check_backend_is_set, check_is_free
 from runtrace_sidecar.settings import Settings
-from runtrace_sidecar.translate import fragments
-from runtrace_sidecar.translate.policy import Policy
-from runtrace_sidecar.translate.resource import SCOPE, Resources
-from runtrace_sidecar.translate.translator import Translator
 
 _PROBE_SECONDS = 2
 _PATH = "/v1/traces"
@@ -33,8 +36,10 @@ _UNDERSTOOD = (Cause.UNAUTHORIZED, Cause.CERTIFICATE, Cause.BAD_DATA)
 def examine(settings: Settings) -> bool:
     checks: dict[str, Callable[[Settings], str]] = {
         "settings": lambda _: "valid",
+        "install": _check_install,
         "ports": _check_ports,
         "disk": _check_disk,
+        "spool": _check_spool,
         "backend": _check_backend,
     }
     healthy = True
@@ -45,6 +50,28 @@ def examine(settings: Settings) -> bool:
             healthy, verdict, finding = False, "FIX", str(error)
         print(f"{verdict:4}{name:9}{plain(finding)}", flush=True)
     return healthy
+
+
+def _check_install(settings: Settings) -> str:
+    installed = {each.name for each in distributions()}
+    if {"runtrace-plugin", "runtrace-sidecar"} <= installed:
+        raise UserError(
+            "both runtrace-plugin and runtrace-sidecar are installed, and they share files; "
+            "uninstall both, and then install only runtrace-sidecar, which holds the plugin"
+        )
+    return f"runtrace-sidecar {__version__}"
+
+
+def _check_spool(settings: Settings) -> str:
+    if not settings.sweeps_spool:
+        return "is off, so a host that dies may lose its last runs"
+    try:
+        root = spool.prepare_root(settings.spool_dir)
+    except OSError as error:
+        raise UserError(f"{error}; name another folder in RUNTRACE_SPOOL_DIR") from None
+    if not os.access(root, os.R_OK | os.W_OK | os.X_OK):
+        raise UserError(f"cannot read and write {root}; name another in RUNTRACE_SPOOL_DIR")
+    return f"{root} can be read and written"
 
 
 def _check_ports(settings: Settings) -> str:
@@ -75,7 +102,7 @@ def _check_disk(settings: Settings) -> str:
         raise UserError(f"cannot write to {folder}; choose another --data-dir")
     used = 0
     if journal.exists():
-        schema.check(journal)
+        files.check(journal)
         used = journal.stat().st_size
     room = (shutil.disk_usage(existing).free + used) // MIB
     if room < settings.max_disk // MIB:
@@ -90,10 +117,12 @@ def _check_backend(settings: Settings) -> str:
         return "none is set, so runs stay in the journal; set OTEL_EXPORTER_OTLP_ENDPOINT to export"
     now = time.time_ns()
     run = RunTrace(os.urandom(16).hex(), "runtrace doctor", now, now, "completed", "check")
-    test = Translator(Policy(), MIB).translate(run)
-    request = fragments.request([(Resources().encoded["runtrace-doctor"], SCOPE, test.spans)])
+    test = normalise(run)
+    request = fragments.request(
+        [(Resources().encoded["runtrace-doctor"], SCOPE, encode(test, MIB))]
+    )
     if not (failure := _send(replace(backend, timeout=backend.timeout or 10), request)):
-        return f"{backend} took a test span, in trace {test.trace_id}"
+        return f"{backend} took a test span, in trace {test.run.trace_id.hex()}"
     mistake = None if failure.cause in _UNDERSTOOD else _find_mistake(backend)
     raise UserError(f"{backend}: {mistake or failure}")
 

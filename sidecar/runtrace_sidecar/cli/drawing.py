@@ -5,13 +5,19 @@ from datetime import UTC, datetime
 from typing import Any
 
 from rich.console import Console
+from rich.live import Live
 from rich.text import Text
 
 from runtrace_sidecar.cli.terminal import plain
 
 Json = dict[str, Any]
 
-_STYLES = {"failed": "red", "cancelled": "yellow", "paused": "cyan", "pending": "yellow"}
+_TONES = {"plain": "", "quiet": "dim", "info": "cyan", "warn": "yellow", "bad": "red"}
+_STYLES = {
+    "failed": "red",
+    **dict.fromkeys(("cancelled", "pending"), "yellow"),
+    **dict.fromkeys(("paused", "running", "open"), "cyan"),
+}
 _MAX_INDENT = 30
 
 
@@ -21,7 +27,23 @@ def show(lines: Iterator[Text]) -> None:
     if console.is_terminal:
         console.print(text)
     else:
-        print(text.plain)
+        print(text.plain, flush=True)
+
+
+def show_live(frames: Iterator[Iterator[Text]]) -> None:
+    """Draws each over the one before, as far as its end fits the screen, and the last one whole."""
+    console, lines = Console(highlight=False), []
+    try:
+        with Live(console=console, auto_refresh=False, transient=True) as live:
+            for frame in frames:
+                lines = list(frame)
+                newest = Text("\n", no_wrap=True, overflow="ellipsis").join(
+                    lines[1 - console.height :]
+                )
+                live.update(newest, refresh=True)
+    finally:
+        if lines:
+            show(iter(lines))
 
 
 def duration(ms: float) -> str:
@@ -31,19 +53,20 @@ def duration(ms: float) -> str:
     return f"{ms:.0f} ms"
 
 
+def _with_detail(text: str, detail: str | None) -> str:
+    return plain(f"{text} ({detail})" if detail else text)
+
+
 def _delivery(run: Json) -> tuple[str, str]:
-    reason = f" ({run['deliveryReason']})" if run["deliveryReason"] else ""
-    return run["delivery"] + reason, _STYLES.get(run["delivery"], "green")
-
-
-def _outcome(status: str, code: str | None) -> tuple[str, str]:
-    return plain(status + (f" ({code})" if code else "")), _STYLES.get(status, "")
+    state = run["delivery"] or "open"
+    return _with_detail(state, run["deliveryReason"]), _STYLES.get(state, "green")
 
 
 def tree_lines(tree: Json) -> Iterator[Text]:
     run, rows = tree["run"], tree["spans"]
     runs = {each["runId"]: each for each in tree["runs"]}
-    yield Text(f"trace {run['traceId']}  service {plain(run['service'])}", "dim")
+    heading = [f"trace {run['traceId']}", f"service {run['service']}", *tree["totals"]["summary"]]
+    yield Text(plain("  ".join(heading)), "dim")
     for row, branch in zip(rows, _branches(rows), strict=True):
         line = Text.assemble((branch, "dim"))
         if row.get("missing"):
@@ -76,25 +99,19 @@ def _branches(rows: list[Json]) -> list[str]:
 
 
 def _facts(row: Json) -> Iterator[tuple[str, str]]:
-    value = row["attributes"].get
     yield duration(row["endedAt"] - row["startedAt"]), "dim"
-    if value("runtrace.status") != "completed" or value("runtrace.code"):
-        yield _outcome(value("runtrace.status"), value("runtrace.code"))
-    if value("runtrace.tool.attempt", 1) > 1:
-        yield f"attempt {value('runtrace.tool.attempt')}", "yellow"
-    counts = {"in": value("gen_ai.usage.input_tokens"), "out": value("gen_ai.usage.output_tokens")}
-    if tokens := [f"{count:,} {way}" for way, count in counts.items() if count is not None]:
-        yield ", ".join(tokens), "dim"
-    if (amount := value("runtrace.cost.amount")) is not None:
-        yield plain(f"{amount:.4g} {value('runtrace.cost.currency', '')}".strip()), "dim"
-    for event in row.get("events", ()):
-        detail = event["attributes"].get
-        if event["name"] == "context.compacted":
-            sizes = [detail(f"runtrace.compaction.tokens_{when}") for when in ("before", "after")]
-            change = "" if None in sizes else f" {sizes[0]:,} → {sizes[1]:,} tokens"
-            yield f"compacted{change}", "magenta"
-        elif event["name"].endswith("run.paused"):
-            yield plain(f"paused for {detail('runtrace.pause.reason', 'a while')}"), "cyan"
+    for fact in row.get("facts", ()):
+        yield _with_detail(fact["text"], fact.get("detail")), _TONES[fact["tone"]]
+
+
+def _state(run: Json) -> tuple[str, str]:
+    """Its outcome or, if it has none yet, what it is waiting for."""
+    detail = run["code"]
+    if span := run["currentSpan"]:
+        detail = f"in {span['name']}"
+    elif run["status"] == "paused" and run["ageMs"] is not None:
+        detail = f"waiting for {duration(run['ageMs'])}"
+    return _with_detail(run["status"], detail), _STYLES.get(run["status"], "")
 
 
 def run_lines(runs: list[Json]) -> Iterator[Text]:
@@ -102,15 +119,15 @@ def run_lines(runs: list[Json]) -> Iterator[Text]:
     table[0] += [(word, "dim") for word in ("TOOK", "STATUS", "DELIVERY")]
     for run in runs:
         started = datetime.fromtimestamp(run["startedAt"] / 1000, UTC)
+        took = run["endedAt"] - run["startedAt"] if run["endedAt"] else run["ageMs"]
         cells = [
             f"{started:%Y-%m-%d %H:%M:%S}",
             run["runId"],
             run["service"][:40],
             run["kind"][:20],
         ]
-        cells += [run["name"][:40], duration(run["endedAt"] - run["startedAt"])]
-        outcome = _outcome(run["status"], run["code"])
-        table.append([*((plain(cell), "") for cell in cells), outcome, _delivery(run)])
+        cells += [run["name"][:40], duration(took)]
+        table.append([*((plain(cell), "") for cell in cells), _state(run), _delivery(run)])
     widths = [max(Text(word).cell_len for word, _ in column) for column in zip(*table, strict=True)]
     for row in table:
         line = Text()

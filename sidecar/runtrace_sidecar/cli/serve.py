@@ -31,7 +31,7 @@ def serve_until_signalled(settings: Settings) -> None:
         bytes(4 * MIB)
         print(_banner(sidecar, settings, backend), flush=True)
         signal.sigwait(stops)
-    pending = int(sidecar.journal.ledger.get("runs", "pending"))
+    pending = sidecar.journal.counters.held("pending").runs
     print(f"stopped; {pending} pending run(s) stay in the journal", file=sys.stderr)
 
 

@@ -12,8 +12,9 @@ from runtrace.contract.limits import MIB
 from runtrace.contract.logs import ThrottledLog, logger
 from runtrace_sidecar.exporter.backend import Backend
 from runtrace_sidecar.exporter.outcomes import Cause, Failure
-from runtrace_sidecar.journal.store import Batch, Journal
-from runtrace_sidecar.translate import fragments
+from runtrace_sidecar.journal.deliveries import Delivery
+from runtrace_sidecar.journal.journal import Journal
+from runtrace_sidecar.otlp import fragments
 
 MAX_REQUEST_BYTES = 5 * MIB // 4  # Far under the usual limit of 4 MiB; more only costs memory.
 _MIN_REQUEST_BYTES = MIB // 8
@@ -41,18 +42,19 @@ class TryLater(Exception):
         self.delay = delay
 
 
-class Sender:
+class Exporter:
     def __init__(self, journal: Journal, transport: Transport) -> None:
         self.errors = Counter({cause.name.lower(): 0 for cause in Cause})
         self.last_error: tuple[float, Failure] | None = None
         self.last_success: float | None = None
-        self._journal = journal
+        self._database = journal.database
+        self._deliveries = journal.deliveries
         self._transport = transport
         self._request_bytes = MAX_REQUEST_BYTES
         self._sent_of_large_run: dict[int, int] = {}
         self._log = ThrottledLog()
         self._draining = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="sender", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="exporter", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
@@ -60,13 +62,13 @@ class Sender:
     def drain(self, timeout: float) -> None:
         """Deliver what the backend takes within `timeout` seconds. The rest stays pending."""
         self._draining.set()
-        self._journal.has_work.set()
+        self._deliveries.has_work.set()
         self._thread.join(timeout)
 
     def _run(self) -> None:
         backoff, delay = 0.0, 0.0
         while True:
-            self._journal.has_work.clear()
+            self._deliveries.has_work.clear()
             last_chance = self._draining.is_set()
             try:
                 while self.step():
@@ -85,26 +87,28 @@ class Sender:
             if backoff:
                 pause = backoff * random.uniform(0.5, 1)
                 self._draining.wait(max(pause, min(delay, _MAX_ASKED_DELAY)))
-            elif not self._journal.has_work.wait(5):
-                self._journal.save()
+            elif not self._deliveries.has_work.wait(5):
+                self._database.save()
 
     def _go_around(self) -> None:
         """Try the newest runs for a moment, in case it is the oldest that the backend chokes on."""
         deadline = time.monotonic() + 1
         with suppress(Exception):
-            while time.monotonic() < deadline and (newest := self._journal.pending(0, newest=True)):
+            while time.monotonic() < deadline and (
+                newest := self._deliveries.pending(0, newest=True)
+            ):
                 self._deliver(newest)
 
     def step(self) -> bool:
         """Settle one request's worth of runs, if any are pending. Raises TryLater."""
-        batches = self._journal.pending(self._request_bytes)
+        batches = self._deliveries.pending(self._request_bytes)
         if batches:
             self._deliver(batches)
         return bool(batches)
 
-    def _deliver(self, batches: list[Batch]) -> None:
+    def _deliver(self, batches: list[Delivery]) -> None:
         first = batches[0]
-        if len(batches) == 1 and first.runs == 1:
+        if len(batches) == 1 and first.row.entries == 1:
             return self._settle(batches, self._send_run(first))
         if len(batches) > 1 or len(first.payload.spans) <= self._request_bytes:
             failure = self._send(fragments.request(batch.payload for batch in batches))
@@ -112,23 +116,23 @@ class Sender:
                 return self._settle(batches, failure)
         # Halve until the culprit stands alone.
         if len(batches) == 1:
-            batches = list(self._journal.split(first))
+            batches = list(self._deliveries.split(first))
         self._deliver(batches[: len(batches) // 2])
         return self._deliver(batches[len(batches) // 2 :])
 
-    def _send_run(self, batch: Batch) -> Failure | None:
+    def _send_run(self, batch: Delivery) -> Failure | None:
         """Send one run, in as many requests as its spans need. A retry resumes where it was."""
         resource, scope, spans = batch.payload
-        start, limit = self._sent_of_large_run.get(batch.id, 0), self._request_bytes
+        start, limit = self._sent_of_large_run.get(batch.row.id, 0), self._request_bytes
         failure = None
         while start < len(spans) and not failure:
             end = cut_within(spans, start, limit)
             failure = self._send(fragments.request([(resource, scope, spans[start:end])]))
             if not failure:
-                start = self._sent_of_large_run[batch.id] = end
+                start = self._sent_of_large_run[batch.row.id] = end
             elif failure.cause is Cause.TOO_LARGE and cut_within(spans, start, 0) < end:
                 failure, limit = None, (end - start) // 2
-        self._sent_of_large_run.pop(batch.id, None)
+        self._sent_of_large_run.pop(batch.row.id, None)
         return failure._replace(cause=Cause.PARTIAL) if failure and start else failure
 
     def _send(self, request: bytes) -> Failure | None:
@@ -151,11 +155,13 @@ class Sender:
             raise TryLater(failure.delay)
         return failure
 
-    def _settle(self, batches: list[Batch], failure: Failure | None) -> None:
-        self._journal.settle(batches, failure.cause.reason if failure else None)
+    def _settle(self, batches: list[Delivery], failure: Failure | None) -> None:
+        self._deliveries.settle(
+            [batch.row for batch in batches], failure.cause.reason if failure else None
+        )
         if failure:
             cure = "runtrace retry" + (" --all" if failure.cause is Cause.PARTIAL else "")
-            runs = sum(batch.runs for batch in batches)
+            runs = sum(batch.row.runs for batch in batches)
             self._log.warn(
                 failure.cause.name, f"{runs} run(s) failed: {failure}. Then run `{cure}`"
             )

@@ -1,1 +1,1 @@
-"""The SQLite journal: translated spans, one index row per run, and the counters."""
+"""The SQLite journal: encoded spans, their index and delivery state, open runs and counters."""

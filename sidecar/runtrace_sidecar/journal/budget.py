@@ -1,9 +1,9 @@
 """Divides --max-disk so that the database and its write-ahead log together stay under it."""
 
 from runtrace.contract.limits import MIB
-from runtrace_sidecar.journal.schema import PAGE_SIZE, Packed, RunRow
+from runtrace_sidecar.journal.schema import PAGE_SIZE
 
-_ROW_OVERHEAD = 110
+ROW_OVERHEAD = 110
 
 
 class Budget:
@@ -18,14 +18,13 @@ class Budget:
         # The log holds up to two checkpoints' worth, one commit, and the index pages it touches.
         self.capacity = max_disk - min(max_disk * 3 // 8, 256 * MIB)
         """The most that the database may hold."""
+        self.remembered = min(self.capacity // 2000, 50_000)
+        """How many clients' counts, and how many lost runs, are remembered."""
+        self.totals_log = min(self.capacity // 100, MIB)
+        """The size at which the totals' increments are folded into a snapshot."""
 
 
-def row_cost(row: RunRow) -> int:
-    run_id, _, _, _, _, kind, name, code, session, _ = row
-    return _ROW_OVERHEAD + 2 * len(run_id) + len(f"{kind}{name}{code}{session}".encode())
-
-
-def payload_cost(payload: Packed) -> int:
+def room_for_blob(size: int) -> int:
     """What does not fill a page shares one with as many of its like as fit."""
-    pages, rest = divmod(sum(map(len, payload)) + 16, PAGE_SIZE - 4)
-    return pages * PAGE_SIZE + PAGE_SIZE // (PAGE_SIZE // max(rest, 1)) + _ROW_OVERHEAD
+    pages, rest = divmod(size + 16, PAGE_SIZE - 4)
+    return pages * PAGE_SIZE + PAGE_SIZE // (PAGE_SIZE // max(rest, 1)) + ROW_OVERHEAD

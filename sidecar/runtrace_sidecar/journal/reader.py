@@ -3,31 +3,41 @@
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 from runtrace.contract.limits import MIB
-from runtrace_sidecar.journal import schema
-from runtrace_sidecar.journal.schema import Payload
+from runtrace_sidecar.journal import files
+from runtrace_sidecar.journal.chunks import Payload, read_chunk
+from runtrace_sidecar.journal.deliveries import ENTRY_LENGTHS, SELECT_DELIVERIES, DeliveryRow
+from runtrace_sidecar.journal.open_runs import read_segment
+from runtrace_sidecar.journal.pauses import IS_WAITING
+from runtrace_sidecar.spans import Segment
 
 MAX_TREE_BYTES = 16 * MIB
+FIRST_OPEN_SEQ = 2**61
+"""Open runs are numbered from here, so that they come before all others in a list."""
 
 FILTERS = {
-    "service": "b.service = :service",
-    "delivery": "b.state = :delivery",
-    "kind": "r.kind = :kind",
-    "name": "r.name = :name",
-    "status": "r.status = :status",
-    "session": "r.session_id = :session",
-    "id": "(r.run_id = :id OR r.trace_id = lower(:id))",
+    "service": "service = :service",
+    "delivery": "delivery = :delivery",
+    "kind": "kind = :kind",
+    "name": "name = :name",
+    "status": "status = :status",
+    "session": "session_id = :session",
+    "id": "(run_id = :id OR trace_id = lower(:id))",
 }
-_COLUMNS = """r.seq, r.run_id, r.trace_id, b.service, r.kind, r.name, r.status, r.code,
-    r.session_id, r.started_at, r.ended_at, b.state, b.reason, b.id, r.length"""
-_WITH_BATCH = f"""SELECT {_COLUMNS} FROM runs r
-    CROSS JOIN batches b ON b.id = (SELECT max(id) FROM batches WHERE id <= r.seq)"""
-_BY_BATCH = f"""SELECT {_COLUMNS} FROM batches b
-    CROSS JOIN runs r ON r.seq >= b.id AND r.seq < min(b.id + b.runs, :before)"""
+_ENDED_COLUMNS = f"""r.seq, run_id, trace_id, service, kind, name, status, code, session_id,
+    started_at, ended_at, d.state AS delivery, d.reason, {IS_WAITING}"""
+_ENDED = f"""SELECT {_ENDED_COLUMNS} FROM runs r
+    CROSS JOIN deliveries d ON d.id = (SELECT max(id) FROM deliveries WHERE id <= r.seq)"""
+_ENDED_BY_DELIVERY = f"""SELECT {_ENDED_COLUMNS} FROM deliveries d
+    CROSS JOIN runs r ON r.seq >= d.id AND r.seq < min(d.id + d.entries, :before)"""
+# A run that was ended as lost stays so, even if its host comes back.
+_STILL_OPEN = "open_runs WHERE run_id NOT IN (SELECT run_id FROM lost_runs)"
+_OPEN = f"""SELECT {FIRST_OPEN_SEQ} + id AS seq, run_id, trace_id, service, kind, name, status, '',
+    session_id, started_at, NULL, NULL AS delivery, '', status = 'paused', span_name,
+    span_started_at FROM {_STILL_OPEN}"""
 
 
 class StoredRun(NamedTuple):
@@ -41,17 +51,43 @@ class StoredRun(NamedTuple):
     code: str
     session_id: str
     started_at: int
-    ended_at: int
-    delivery: str
+    ended_at: int | None
+    delivery: str | None
     delivery_reason: str
-    batch: int
-    length: int
+    is_waiting: bool
+    span_name: str | None = None
+    """The span that an open run is in."""
+    span_started_at: int | None = None
+
+
+class StoredEntry(NamedTuple):
+    run_id: str
+    payload: Payload
 
 
 class StoredTree(NamedTuple):
     run: StoredRun
-    members: list[tuple[StoredRun, Payload]]
+    runs: list[StoredRun]
+    entries: list[StoredEntry]
+    open_parts: list[Segment]
     truncated: bool
+
+
+class OpenAges(NamedTuple):
+    """The running runs of one name. Times are Unix nanoseconds."""
+
+    service: str
+    name: str
+    runs: int
+    oldest_started_at: int
+    oldest_span_started_at: int | None
+
+
+class _Located(NamedTuple):
+    seq: int
+    run_id: str
+    length: int
+    ends_run: bool
 
 
 class Reader:
@@ -60,73 +96,96 @@ class Reader:
 
     @contextmanager
     def _snapshot(self) -> Iterator[sqlite3.Connection]:
-        with closing(schema.open_for_reading(self._path)) as db:
+        with closing(files.open_for_reading(self._path)) as db:
             db.execute("BEGIN")
             yield db
 
     def runs(self, filters: Mapping[str, str], before: int, limit: int) -> list[StoredRun]:
-        """The newest arrivals that match, of those numbered below `before`."""
-        where = " AND ".join(["b.id < :before", *(FILTERS[name] for name in filters)])
+        """Open runs and then the newest arrivals that match, of those numbered below `before`."""
+        chosen = "".join(f" AND {FILTERS[name]}" for name in filters)
+        queries = [f"{_OPEN} AND seq < :before {chosen} ORDER BY id DESC"]
+        if filters.get("status") != "running":
+            order = "ORDER BY d.id DESC, r.seq DESC"
+            queries.append(f"{_ENDED_BY_DELIVERY} WHERE d.id < :before {chosen} {order}")
+        found: list[StoredRun] = []
         with self._snapshot() as db:
-            rows = db.execute(
-                f"{_BY_BATCH} WHERE {where} ORDER BY b.id DESC, r.seq DESC LIMIT :limit",
-                {**filters, "before": before, "limit": limit},
-            )
-            return [StoredRun(*row) for row in rows]
+            for query in queries:
+                values = {**filters, "before": before, "limit": limit - len(found)}
+                found += [StoredRun(*row) for row in db.execute(f"{query} LIMIT :limit", values)]
+        return found
 
     def tree(self, run_id: str) -> StoredTree | None:
         """A run, and every run of its trace with its spans. A trace id gives its first run."""
         with self._snapshot() as db:
-            row = db.execute(f"{_WITH_BATCH} WHERE r.run_id = ?", (run_id,)).fetchone()
-            first = f"{_WITH_BATCH} WHERE r.trace_id = lower(?) ORDER BY r.started_at LIMIT 1"
-            if not (row := row or db.execute(first, (run_id,)).fetchone()):
-                return None
-            run = StoredRun(*row)
+            named = _runs_where(db, "run_id = ?", run_id)
             # A scan: an index on trace ids would cost every write more than it saves here.
-            rows = db.execute(
-                f"{_WITH_BATCH} WHERE r.trace_id = ? AND r.seq != ? ORDER BY r.seq DESC",
-                (run.trace_id, run.seq),
+            runs = _runs_where(db, "trace_id = lower(?)", named[0].trace_id if named else run_id)
+            if not runs:
+                return None
+            run = named[0] if named else min(runs, key=lambda each: each.started_at)
+            located, truncated = _entries_that_fit(db, run, runs)
+            shown = {each.run_id for each in located if each.ends_run}
+            query = f"SELECT segment FROM {_STILL_OPEN} AND trace_id = ?"
+            return StoredTree(
+                run,
+                [each for each in runs if each.run_id in shown or each.ended_at is None],
+                list(_with_spans(db, sorted(located))),
+                [read_segment(stored) for (stored,) in db.execute(query, (run.trace_id,))],
+                truncated,
             )
-            members, room = [run], MAX_TREE_BYTES - run.length
-            for other in map(StoredRun._make, rows):
-                if (room := room - other.length) < 0:
-                    return StoredTree(run, _with_spans(db, members), truncated=True)
-                members.append(other)
-            return StoredTree(run, _with_spans(db, members), truncated=False)
+
+    def open_ages(self) -> list[OpenAges]:
+        """A span that only waits for a child run is left out: that run's own span says more."""
+        query = f"""SELECT service, name, count(*), min(started_at), min(span_started_at)
+            FILTER (WHERE span_id NOT IN (SELECT parent_span_id FROM open_runs))
+            FROM {_STILL_OPEN} AND status = 'running' GROUP BY 1, 2 ORDER BY 4"""
+        with self._snapshot() as db:
+            return [OpenAges(*row) for row in db.execute(query)]
 
     def taken_in_part(self) -> int:
         """How many failed runs only `retry --all` sends again."""
-        query = (
-            "SELECT total(runs) FROM batches WHERE state = 'failed' AND reason = 'backend_partial'"
-        )
+        query = """SELECT total(runs) FROM deliveries
+            WHERE state = 'failed' AND reason = 'backend_partial'"""
         with self._snapshot() as db:
             return int(db.execute(query).fetchone()[0])
 
     def oldest_pending(self) -> float | None:
-        """When the oldest unconfirmed run arrived, in Unix seconds."""
+        """When the oldest unconfirmed span arrived, in Unix seconds."""
+        query = "SELECT received_at FROM deliveries WHERE state = 'pending' ORDER BY id LIMIT 1"
         with self._snapshot() as db:
-            row = db.execute(
-                "SELECT received_at FROM batches WHERE state = 'pending' ORDER BY id LIMIT 1"
-            ).fetchone()
+            row = db.execute(query).fetchone()
         return row[0] if row else None
 
 
-def _with_spans(db: sqlite3.Connection, runs: list[StoredRun]) -> list[tuple[StoredRun, Payload]]:
-    members = []
-    loaded = None
-    for run in sorted(runs):
-        if run.batch != loaded:
-            loaded = run.batch
-            [(count, *packed)] = db.execute(
-                "SELECT runs, resource, scope, spans FROM batches JOIN payloads USING (id)"
-                " WHERE id = ?",
-                (loaded,),
-            )
-            resource, scope, spans = Payload.unpack(tuple(packed))
-            lengths = db.execute(
-                "SELECT length FROM runs WHERE seq >= ? ORDER BY seq LIMIT ?", (loaded, count)
-            )
-            starts = list(accumulate((length for (length,) in lengths), initial=0))
-        start = starts[run.seq - run.batch]
-        members.append((run, Payload(resource, scope, spans[start : start + run.length])))
-    return members
+def _runs_where(db: sqlite3.Connection, condition: str, value: str) -> list[StoredRun]:
+    queries = (f"{_ENDED} WHERE {condition} ORDER BY r.seq", f"{_OPEN} AND {condition}")
+    return [StoredRun(*row) for query in queries for row in db.execute(query, (value,))]
+
+
+def _entries_that_fit(
+    db: sqlite3.Connection, run: StoredRun, runs: list[StoredRun]
+) -> tuple[list[_Located], bool]:
+    """The run's own ending and then the newest others, and whether any were left out."""
+    endings = "SELECT seq, run_id, length, TRUE FROM runs WHERE seq = ?"
+    parts = "SELECT seq, run_id, length, FALSE FROM parts WHERE trace_id = ?"
+    entries = [_Located(*row) for each in runs for row in db.execute(endings, (each.seq,))]
+    entries += map(_Located._make, db.execute(parts, (run.trace_id,)))
+    entries.sort(key=lambda each: (each.seq == run.seq, each.seq), reverse=True)
+    room = MAX_TREE_BYTES
+    for count, each in enumerate(entries):
+        if (room := room - each.length) < 0 and count:
+            return entries[:count], True
+    return entries, False
+
+
+def _with_spans(db: sqlite3.Connection, in_order: list[_Located]) -> Iterator[StoredEntry]:
+    starts: dict[int, int] = {}
+    for entry in in_order:
+        if entry.seq not in starts:
+            query = f"{SELECT_DELIVERIES} WHERE id <= ? ORDER BY id DESC LIMIT 1"
+            delivery = DeliveryRow(*db.execute(query, (entry.seq,)).fetchone())
+            payload, start = read_chunk(db, delivery.chunk), delivery.start
+            end = delivery.id + delivery.entries
+            for seq, length, _ in db.execute(ENTRY_LENGTHS, (delivery.id, end)):
+                starts[seq], start = start, start + length
+        yield StoredEntry(entry.run_id, payload.cut(starts[entry.seq], entry.length))

@@ -1,151 +1,71 @@
-"""The journal's format, and opening a file safely."""
+"""The journal's format. A change to a released one needs a higher version, and a migration.
 
-import fcntl
-import sqlite3
-import threading
-from pathlib import Path
-from typing import IO, Literal, NamedTuple
+An entry is the spans of one segment: a row of `runs` if they end a run, or else of `parts`.
+Entries are numbered by `seq`, across both tables, and `length` is the size of their spans.
+"""
 
-import zstandard
-
-from runtrace_sidecar.errors import UserError
+from typing import Literal
 
 FILE_NAME = "journal.db"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PAGE_SIZE = 4096
-_APPLICATION_ID = 0x52755472
+APPLICATION_ID = 0x52755472
 
 State = Literal["pending", "exported", "local", "failed"]
 
-# A batch is the runs numbered id .. id + runs - 1, whose spans lie end to end in its payload.
-# `bytes` is the room that it takes on disk, and `otlp_bytes` its size once decompressed.
-# Delivery state is kept per batch, so confirming a thousand runs changes one row.
-_SCHEMA = f"""
-BEGIN;
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
-CREATE TABLE batches (
-    id INTEGER PRIMARY KEY, runs INTEGER NOT NULL, bytes INTEGER NOT NULL, service TEXT NOT NULL,
-    otlp_bytes INTEGER NOT NULL, received_at REAL NOT NULL, state TEXT NOT NULL,
-    reason TEXT NOT NULL
-);
-CREATE INDEX batches_by_state ON batches (state);
-CREATE TABLE payloads (
+TABLES = """
+-- History. A chunk is the spans of the entries from `id` on, end to end and compressed. It never
+-- changes.
+CREATE TABLE IF NOT EXISTS chunks (
     id INTEGER PRIMARY KEY, resource BLOB NOT NULL, scope BLOB NOT NULL, spans BLOB NOT NULL
 );
-CREATE TABLE runs (
+CREATE TABLE IF NOT EXISTS runs (
     seq INTEGER PRIMARY KEY, run_id TEXT NOT NULL UNIQUE, started_at INTEGER, ended_at INTEGER,
     status TEXT, trace_id TEXT, kind TEXT, name TEXT, code TEXT, session_id TEXT, length INTEGER
 );
-CREATE TABLE ledger (key TEXT PRIMARY KEY, value REAL NOT NULL);
-COMMIT;
+CREATE TABLE IF NOT EXISTS parts (
+    seq INTEGER PRIMARY KEY, run_id TEXT NOT NULL, number INTEGER NOT NULL, trace_id TEXT NOT NULL,
+    length INTEGER NOT NULL, UNIQUE (run_id, number)
+);
+CREATE INDEX IF NOT EXISTS parts_by_trace ON parts (trace_id);
+
+-- Delivery state, of the entries `id` to `id + entries - 1`. They lie in one chunk, from byte
+-- `start`, and take `size` bytes on disk. Confirming a thousand runs changes one row.
+CREATE TABLE IF NOT EXISTS deliveries (
+    id INTEGER PRIMARY KEY, entries INTEGER NOT NULL, chunk INTEGER NOT NULL,
+    start INTEGER NOT NULL, length INTEGER NOT NULL, runs INTEGER NOT NULL, spans INTEGER NOT NULL,
+    size INTEGER NOT NULL, service TEXT NOT NULL, received_at REAL NOT NULL, state TEXT NOT NULL,
+    reason TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS deliveries_by_state ON deliveries (state);
+
+-- The latest part of each open run, and the span that the run is in.
+CREATE TABLE IF NOT EXISTS open_runs (
+    id INTEGER PRIMARY KEY, run_id TEXT NOT NULL UNIQUE, number INTEGER, instance TEXT,
+    service TEXT, started_at INTEGER, status TEXT, trace_id TEXT, kind TEXT, name TEXT,
+    session_id TEXT, parent_span_id TEXT, span_id TEXT, span_name TEXT, span_started_at INTEGER,
+    segment BLOB
+);
+CREATE INDEX IF NOT EXISTS open_runs_by_instance ON open_runs (instance);
+-- Runs that were ended because their host fell silent, after part `number`.
+CREATE TABLE IF NOT EXISTS lost_runs (
+    id INTEGER PRIMARY KEY, run_id TEXT NOT NULL UNIQUE, number INTEGER NOT NULL,
+    has_ended INTEGER NOT NULL, spans BLOB NOT NULL
+);
+
+-- The names by which a paused run can be resumed, and those that later runs have given.
+CREATE TABLE IF NOT EXISTS pauses (
+    seq INTEGER NOT NULL, name TEXT NOT NULL, PRIMARY KEY (seq, name)
+) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS resumptions (
+    name TEXT PRIMARY KEY, started_at INTEGER NOT NULL, seq INTEGER NOT NULL
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS resumptions_by_seq ON resumptions (seq);
+
+-- Sums, which outlive the spans: the ledger, and the metrics as a snapshot and its increments.
+CREATE TABLE IF NOT EXISTS counters (key TEXT PRIMARY KEY, value REAL NOT NULL);
+CREATE TABLE IF NOT EXISTS totals (id INTEGER PRIMARY KEY, sums BLOB NOT NULL);
+
+-- Tells this sidecar from any other.
+CREATE TABLE IF NOT EXISTS identity AS SELECT hex(randomblob(12)) AS id;
 """
-
-# A row of `runs` without `seq`. A plain tuple, and "" for an absent text, since sqlite3 binds
-# those fastest.
-RunRow = tuple[str, int, int, str, str, str, str, str, str, int]
-
-
-class Damaged(Exception):
-    pass
-
-
-class Payload(NamedTuple):
-    """An encoded Resource and InstrumentationScope, and entries of `ScopeSpans.spans`."""
-
-    resource: bytes
-    scope: bytes
-    spans: bytes
-
-    def pack(self) -> "Packed":
-        # Spans repeat most of their bytes, so this costs less CPU than the writing that it saves.
-        return self.resource, self.scope, _compressors.zstd.compress(self.spans)
-
-    @classmethod
-    def unpack(cls, packed: "Packed") -> "Payload":
-        resource, scope, spans = packed
-        try:
-            return cls(resource, scope, _compressors.unzstd.decompress(spans))
-        except (zstandard.ZstdError, MemoryError):
-            raise Damaged("stored spans fail their checksum: the disk has damaged them") from None
-
-
-Packed = tuple[bytes, bytes, bytes]
-"""A row of `payloads` without `id`."""
-
-
-class _Compressors(threading.local):
-    def __init__(self) -> None:
-        self.zstd = zstandard.ZstdCompressor(level=-1, write_checksum=True)
-        self.unzstd = zstandard.ZstdDecompressor()
-
-
-_compressors = _Compressors()
-
-
-def lock_folder(folder: Path) -> IO[bytes]:
-    """Create the data folder and hold it. The lock goes with the file, or with the process."""
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = (folder / "lock").open("ab")
-    except OSError as error:
-        raise UserError(
-            f"cannot write to the data folder {folder}: {error.strerror}; choose another --data-dir"
-        ) from None
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        lock.close()
-        raise UserError(
-            f"another sidecar is using {folder}; give each its own --data-dir"
-        ) from None
-    return lock
-
-
-def open_for_reading(path: Path) -> sqlite3.Connection:
-    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
-
-
-def open_for_writing(path: Path) -> sqlite3.Connection:
-    """Open or create the journal. A file that we cannot vouch for is left as it is."""
-    try:
-        path.touch(mode=0o600)
-        is_new = not check(path)
-        db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        db.executescript(
-            f"PRAGMA page_size = {PAGE_SIZE}; PRAGMA journal_mode = WAL;"
-            "PRAGMA secure_delete = OFF; PRAGMA cache_size = -2048; PRAGMA temp_store = MEMORY;"
-            + (_SCHEMA if is_new else "")
-        )
-    except (OSError, sqlite3.Error) as error:
-        raise UserError(f"cannot write the journal {path}: {error}") from None
-    return db
-
-
-def check(path: Path) -> bool:
-    """Whether the file holds a journal yet. Raises if it holds anything but a sound one of ours."""
-    kept = "The file is untouched: move it aside, or choose another --data-dir"
-    db = open_for_reading(path)
-    try:
-        [(application, version, tables)] = db.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master)"
-            " FROM pragma_application_id, pragma_user_version"
-        )
-        if not (application or tables):
-            return False
-        if application != _APPLICATION_ID:
-            raise UserError(f"{path} is not a runtrace journal. {kept}")
-        if version > FORMAT_VERSION:
-            raise UserError(
-                f"{path} has journal format {version}, and this release reads up to "
-                f"{FORMAT_VERSION}. The file is untouched: upgrade runtrace"
-            )
-        if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-            raise sqlite3.DatabaseError("it fails SQLite's integrity check")
-    except sqlite3.OperationalError as error:
-        raise UserError(f"cannot open the journal {path}: {error}") from None
-    except sqlite3.DatabaseError as error:
-        raise UserError(f"the journal {path} is damaged ({error}). {kept}") from None
-    finally:
-        db.close()
-    return True

@@ -1,1 +1,1 @@
-"""Plain tallies, and the collector that shows them and the ledger to Prometheus."""
+"""The totals of what runs did, and the collector that shows them and the ledger to Prometheus."""

@@ -3,10 +3,13 @@
 import time
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from runtrace.contract.labels import label
 from runtrace.contract.logs import ThrottledLog
 from runtrace.contract.model import Report
-from runtrace.contract.refusals import REPORTED_LOSSES
+from runtrace.contract.refusals import REPORTED_LOSSES, LossKind
+from runtrace_sidecar.journal.counters import Amount
 from runtrace_sidecar.journal.ledger import Ledger
 
 LIVE_SECONDS = 30
@@ -36,10 +39,11 @@ class Plugins:
         horizon = time.time() - _REMEMBERED_SECONDS
         return [each for each in list(self._instances.values()) if each.heard_at > horizon]
 
-    def take(self, service: str, report: Report, ledger: Ledger) -> None:
-        instance = report.instance = label(report.instance)
+    def count(self, service: str, report: Report, ledger: Ledger) -> None:
+        """Add what is new in its cumulative counts to the ledger."""
+        instance = label(report.instance)
         for loss in report.losses:
-            kind = (loss.outcome, loss.stage, loss.reason)
+            kind = LossKind(loss.outcome, loss.stage, loss.reason)
             if kind not in REPORTED_LOSSES:
                 self._log.warn(
                     "reason",
@@ -47,19 +51,20 @@ class Plugins:
                     "does not know; upgrade the sidecar",
                 )
                 continue
-            rise = ledger.advance(loss.count, instance, *kind)
-            ledger.lose(rise, loss.outcome, service, loss.stage, loss.reason)
-        report.losses = []
+            runs = ledger.advance(loss.count, instance, *kind)
+            spans = ledger.advance(loss.spans, instance, *kind, "spans")
+            ledger.lose(kind, service, Amount(runs, spans if loss.spans >= loss.count else runs))
         counts = {"plugin_errors": report.errors}
         if stats := report.compactions:
             counts["compactions"] = stats.count
             counts["saved_tokens"] = stats.saved_tokens
             counts["removed_messages"] = stats.removed_messages
         for name, count in counts.items():
-            ledger.add(ledger.advance(count, instance, name), name, service)
-        self._hear(Instance(service, time.time(), report))
+            ledger.count_reported(name, service, ledger.advance(count, instance, name))
 
-    def _hear(self, heard: Instance) -> None:
+    def hear(self, service: str, report: Report) -> None:
+        state = replace(report, instance=label(report.instance), losses=[])
+        heard = Instance(service, time.time(), state)
         self.last_heard[heard.service] = heard.heard_at
         self._instances.pop(heard.report.instance, None)
         if not heard.report.closing:

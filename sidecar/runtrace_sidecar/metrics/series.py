@@ -1,59 +1,89 @@
-"""Labelled cells with a cap on their number. One thread writes; any thread may copy them."""
+"""A metric's series, with a cap on their number.
 
-from bisect import bisect_left
-from collections.abc import Callable
-from typing import Generic, TypeVar
+At the cap, the series that has been idle longest makes way, if it has been idle long enough for
+Prometheus to have seen its last value. Otherwise the newcomer adds to an overflow series, so that
+sums stay right.
+"""
 
-from runtrace.contract.labels import MAX_LABEL_CHARS, OVERFLOW, label
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Generic, Protocol, Self, TypeVar
 
-Cell = TypeVar("Cell")
-Labels = tuple[str | None, ...]
+from msgspec import Struct
 
-MAX_SERIES = 150
-_MAX_ALIASES = 16_384
-# Seconds, from a cached tool call to a workflow that waits a day for approval.
-BUCKETS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 3600, 86400)
-_BUCKETS_NS = [round(bound * 1e9) for bound in BUCKETS]
+from runtrace.contract.labels import IDLE_SECONDS, OVERFLOW, label
+from runtrace_sidecar.otlp.fragments import Memo
+from runtrace_sidecar.processors.accounting import Labels
 
-
-class Family(dict[Labels, Cell], Generic[Cell]):
-    """Maps labels as they come to their cell. The first `fixed` labels are already bounded.
-
-    Past the cap, the other labels become the overflow value, so that totals stay right.
-    """
-
-    def __init__(self, new_cell: Callable[[], Cell], fixed: int = 1) -> None:
-        self.cells: dict[tuple[str, ...], Cell] = {}
-        self._new_cell = new_cell
-        self._fixed = fixed
-
-    def __missing__(self, given: Labels) -> Cell:
-        cells, labels = self.cells, tuple(map(label, given))
-        if len(cells) >= MAX_SERIES and labels not in cells:
-            labels = labels[: self._fixed] + (OVERFLOW,) * (len(labels) - self._fixed)
-        cell = cells.get(labels) or cells.setdefault(labels, self._new_cell())
-        if len(self) >= _MAX_ALIASES:
-            self.clear()
-        if sum(map(len, filter(None, given))) <= 2 * MAX_LABEL_CHARS:
-            self[given] = cell
-        return cell
+Values = tuple[str, ...]
+"""Of a series' labels. The first is the service."""
 
 
-class Timings:
-    """A histogram of durations, with a count per status and the latest exemplar per bucket."""
+class Mergeable(Protocol):
+    def merge(self, other: Self) -> None: ...
 
-    __slots__ = ("buckets", "exemplars", "statuses", "total_ns")
 
-    def __init__(self) -> None:
-        self.buckets = [0] * (len(BUCKETS) + 1)
-        self.exemplars: list[tuple[str, int, int] | None] = [None] * len(self.buckets)
-        self.statuses = dict.fromkeys(("completed", "failed", "cancelled", "paused"), 0)
-        self.total_ns = 0
+Cell = TypeVar("Cell", bound=Mergeable)
 
-    def observe(self, start: int, end: int, status: str, trace_id: str) -> None:
-        duration = end - start
-        bucket = bisect_left(_BUCKETS_NS, duration)
-        self.buckets[bucket] += 1
-        self.exemplars[bucket] = (trace_id, duration, end)
-        self.statuses[status] += 1
-        self.total_ns += duration
+
+class Series(Struct, Generic[Cell], array_like=True, gc=False):
+    cell: Cell
+    updated_at: float
+
+
+def all_overflow(values: Values) -> Values:
+    return (values[0], *[OVERFLOW] * (len(values) - 1))
+
+
+_cleaned = Memo[Labels, Values](lambda labels: tuple(map(label, labels)))
+
+
+class Family(Generic[Cell]):
+    def __init__(
+        self,
+        cell_type: type[Cell],
+        labels: str,
+        cap: int,
+        overflow: Callable[[Values], Values] = all_overflow,
+    ) -> None:
+        self.cell_type = cell_type
+        self.labels = labels
+        self._cap = cap
+        self._overflow = overflow
+        self._series = OrderedDict[Values, Series[Cell]]()  # The idlest comes first.
+        self._lock = threading.Lock()
+
+    def series(self) -> dict[Values, Series[Cell]]:
+        with self._lock:
+            return dict(self._series)
+
+    def cells(self) -> dict[Values, Cell]:
+        return {values: each.cell for values, each in self.series().items()}
+
+    def restore(self, series: Iterable[tuple[Values, Series[Cell]]]) -> None:
+        self._series = OrderedDict(series)
+
+    def merge(self, service: str, sums: Iterable[tuple[Labels, Cell]], at: float) -> None:
+        """Takes the cells over."""
+        with self._lock:
+            kept = self._series
+            has_room = True
+            for labels, cell in sums:
+                values = (service, *_cleaned[labels])
+                if values not in kept and not (has_room := has_room and self._make_room(at)):
+                    values = self._overflow(values)
+                if found := kept.get(values):
+                    found.cell.merge(cell)
+                    found.updated_at = at
+                    kept.move_to_end(values)
+                else:
+                    kept[values] = Series(cell, at)
+
+    def _make_room(self, now: float) -> bool:
+        kept = self._series
+        if len(kept) < self._cap:
+            return True
+        if is_idle := now - next(iter(kept.values())).updated_at > IDLE_SECONDS:
+            kept.popitem(last=False)
+        return is_idle

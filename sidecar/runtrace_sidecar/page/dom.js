@@ -60,7 +60,13 @@ export function clock(ms) {
   return today ? date.toLocaleTimeString() : date.toLocaleString();
 }
 
-const TONES = { failed: 'bad', cancelled: 'warn', pending: 'warn', paused: 'info' };
+const TONES = {
+  failed: 'bad',
+  cancelled: 'warn',
+  pending: 'warn',
+  paused: 'info',
+  running: 'info',
+};
 
 export const badge = (state, detail) =>
   h(`span.badge.${TONES[state] ?? 'plain'}`, detail ? `${state}: ${detail}` : state);

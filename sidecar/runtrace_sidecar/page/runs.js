@@ -6,7 +6,8 @@ import { $, badge, changed, clock, duration, fill, h, set } from './dom.js';
 export const FILTERS = ['id', 'service', 'kind', 'name', 'session', 'status', 'delivery'];
 
 export function drawRuns({ runs, next }, selected) {
-  if (!changed('runs', [runs, next, location.search])) return;
+  const shown = runs.map((run) => ({ ...run, ageMs: run.ageMs && duration(run.ageMs) }));
+  if (!changed('runs', [shown, next, location.search])) return;
   const focused = document.activeElement.dataset.run;
   const links = runs.map((run) => link(run, run.runId === selected));
   fill(
@@ -26,8 +27,8 @@ function link(run, isSelected) {
   const isNotable = run.status !== 'completed' || run.code;
   const element = h(
     'a',
-    h('span.title', h('strong', run.name), ' ', isNotable && badge(run.status, run.code)),
-    h('span.dim.end', duration(run.endedAt - run.startedAt)),
+    h('span.title', h('strong', run.name), ' ', isNotable && badge(run.status, detail(run))),
+    h('span.dim.end', duration(run.endedAt ? run.endedAt - run.startedAt : run.ageMs)),
     h('small.dim', `${run.service} · ${run.kind} · ${clock(run.startedAt)} `, delivery(run)),
   );
   element.dataset.run = run.runId;
@@ -37,7 +38,13 @@ function link(run, isSelected) {
   });
 }
 
+function detail({ status, code, currentSpan, ageMs }) {
+  if (currentSpan) return `in ${currentSpan.name}`;
+  return status === 'paused' && ageMs !== null ? `waiting for ${duration(ageMs)}` : code;
+}
+
 export function delivery({ delivery, deliveryReason }) {
+  if (!delivery) return null;
   const element = badge(delivery, deliveryReason);
   if (delivery === 'failed') element.prepend('export ');
   return element;

@@ -4,15 +4,17 @@ import { address, api } from './api.js';
 import { $, changed, clock, fill, h, number, set, table } from './dom.js';
 import { showProblem } from './health.js';
 import { delivery } from './runs.js';
-import { drawWaterfall, money, select } from './waterfall.js';
+import { drawWaterfall, select } from './waterfall.js';
 
 let shownRun;
 let selectedSpan;
 
 export function drawTrace(tree) {
   const { run, runs, spans } = tree;
-  if (!changed('trace', [run, runs, spans.length, location.search]) && shownRun === run.runId)
-    return;
+  // A waiting run's age is not drawn here, and must not cause a redraw.
+  const states = runs.map((each) => (each.endedAt ? { ...each, ageMs: null } : each));
+  const isSame = !changed('trace', [states, spans.length, location.search]);
+  if (isSame && shownRun === run.runId) return;
   drawHead(tree);
   const kept = shownRun === run.runId ? spans.findIndex((s) => s.spanId === selectedSpan) : -1;
   const index = kept >= 0 ? kept : spans.findIndex((s) => s.isRun && s.runId === run.runId);
@@ -29,29 +31,12 @@ export function drawTrace(tree) {
   else select(index);
 }
 
-function drawHead({ run, runs, spans, traceUrl, truncated }) {
-  const calls = spans
-    .map((span) => span.attributes)
-    .filter((value) => value?.['runtrace.span.kind'] === 'model');
-  const totals = [
-    ['input', 'in'],
-    ['output', 'out'],
-  ].flatMap(([way, word]) => {
-    const counts = calls
-      .map((value) => value[`gen_ai.usage.${way}_tokens`])
-      .filter((n) => n !== undefined);
-    return counts.length ? [`${number(counts.reduce((a, b) => a + b))} ${word}`] : [];
-  });
-  const costs = new Map();
-  for (const { 'runtrace.cost.amount': amount, 'runtrace.cost.currency': currency } of calls) {
-    if (amount !== undefined) costs.set(currency, amount + (costs.get(currency) ?? 0));
-  }
+function drawHead({ run, runs, spans, totals, traceUrl, truncated }) {
   const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? '' : 's'}`;
   const summary = [
     count(runs.length, 'run'),
     count(spans.filter((span) => !span.missing).length, 'span'),
-    ...totals,
-    ...[...costs].map(([currency, amount]) => money(amount, currency)),
+    ...totals.summary,
   ];
   const onclick = () => download(run).catch((error) => showProblem(error.message));
   fill(

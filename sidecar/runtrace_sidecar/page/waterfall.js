@@ -1,12 +1,13 @@
 // Draws only the rows that are in view, so that a tree of any size scrolls smoothly.
 
-import { $, badge, duration, fill, h, number, set } from './dom.js';
+import { $, badge, duration, fill, h, set } from './dom.js';
 import { timeline } from './timeline.js';
 
 const ROW_HEIGHT = 26;
 const OVERSCAN = 10;
 const MAX_INDENT = 12;
 const MAX_MARKS = 50;
+const STATUSES_WITH_A_COLOUR = ['failed', 'cancelled', 'paused', 'running'];
 const view = $('waterfall');
 let shown = { spans: [] };
 
@@ -56,13 +57,11 @@ function row(span, index) {
   const kind = span.isRun
     ? 'run'
     : ({ model: 'model', tool: 'tool' }[value['runtrace.span.kind']] ?? 'step');
-  const tone = { failed: 'failed', cancelled: 'cancelled', paused: 'paused' }[
-    value['runtrace.status']
-  ];
+  const tone = STATUSES_WITH_A_COLOUR.find((status) => status === value['runtrace.status']);
   const label = h(
     'div.label',
     h(span.isRun ? 'strong' : 'span', span.name),
-    span.missing ? badge('missing') : facts(span),
+    span.missing ? badge('missing') : (span.facts ?? []).map(fact),
   );
   label.style.paddingLeft = `${8 + 14 * Math.min(span.depth, MAX_INDENT)}px`;
   const marks = (span.events ?? [])
@@ -88,38 +87,10 @@ function row(span, index) {
   });
 }
 
-export const money = (amount, currency) => `${Number(amount.toPrecision(3))} ${currency ?? ''}`;
-
-function facts({ attributes: value, events = [] }) {
-  const [status, code, attempt] = ['status', 'code', 'tool.attempt'].map(
-    (key) => value[`runtrace.${key}`],
-  );
-  const tokens = [
-    ['input', 'in'],
-    ['output', 'out'],
-  ]
-    .filter(([way]) => value[`gen_ai.usage.${way}_tokens`] !== undefined)
-    .map(([way, word]) => `${number(value[`gen_ai.usage.${way}_tokens`])} ${word}`);
-  const cost = value['runtrace.cost.amount'];
-  if (cost !== undefined) tokens.push(money(cost, value['runtrace.cost.currency']));
-  return [
-    (status !== 'completed' || code) && badge(status, code),
-    attempt > 1 && h('span.badge.warn', `attempt ${attempt}`),
-    ...events.map(notable).filter(Boolean).slice(0, 3),
-    tokens.length > 0 && h('span.dim', tokens.join(' · ')),
-  ];
-}
-
-function notable({ name, attributes }) {
-  const reason = attributes['runtrace.pause.reason'];
-  if (name.endsWith('run.paused'))
-    return h('span.badge.info', reason ? `waited for ${reason}` : 'waited');
-  if (name !== 'context.compacted') return null;
-  const sizes = ['before', 'after'].map((when) => attributes[`runtrace.compaction.tokens_${when}`]);
+function fact({ tone, text, detail }) {
   return h(
-    'span.badge.info',
-    'compacted',
-    !sizes.includes(undefined) && ` ${sizes.map(number).join(' → ')}`,
+    tone === 'quiet' ? 'span.dim' : `span.badge.${tone}`,
+    detail ? `${text}: ${detail}` : text,
   );
 }
 

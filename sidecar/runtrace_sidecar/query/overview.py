@@ -1,18 +1,20 @@
 """The health of delivery, and of each agent."""
 
+from collections import Counter, defaultdict
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 from runtrace import __version__
 from runtrace_sidecar.exporter.backend import Backend
-from runtrace_sidecar.exporter.exporter import Sender
-from runtrace_sidecar.ingest import Ingest
+from runtrace_sidecar.exporter.exporter import Exporter
+from runtrace_sidecar.ingest.pipeline import Ingest
+from runtrace_sidecar.journal.counters import Losses
+from runtrace_sidecar.journal.journal import Journal
 from runtrace_sidecar.journal.reader import Reader
-from runtrace_sidecar.journal.store import Journal
-from runtrace_sidecar.metrics.series import BUCKETS, Timings
+from runtrace_sidecar.processors.accounting import BUCKETS, Timings
 
 _MAX_PLUGINS = 50
+_NO_RUNS = dict.fromkeys(("completed", "failed", "cancelled", "paused"), 0)
 
 
 @dataclass
@@ -20,37 +22,35 @@ class Overview:
     journal: Journal
     ingest: Ingest
     backend: Backend | None
-    sender: Sender | None
+    exporter: Exporter | None
     grpc: str
 
     def status(self) -> dict[str, Any]:
-        ledger = self.journal.ledger.snapshot()
-        losses: list[dict[str, Any]] = [
-            dict(zip(("outcome", "service", "stage", "reason"), key[1:], strict=True))
-            | {"count": int(count), "lastAt": ledger["last_loss", *key[1:]] * 1000}
-            for key, count in ledger.items()
-            if key[0] == "loss"
-        ]
-        stored = ledger.get(("runs", "failed"), 0)
+        ledger = self.journal.counters
+        losses = list(ledger.losses())
+        stored = ledger.held("failed").runs
         partial = Reader(self.journal.path).taken_in_part() if stored else 0
         counters = {
-            **{name: ledger.get((name,), 0) for name in ("received", "exported", "retried")},
-            "pending": ledger.get(("runs", "pending"), 0),
+            "received": ledger.flow("received").runs,
+            "exported": ledger.flow("exported").runs,
+            "retried": ledger.flow("retried").runs,
+            "pending": ledger.held("pending").runs,
             **{
-                outcome: sum(loss["count"] for loss in losses if loss["outcome"] == outcome)
+                outcome: sum(each.amount.runs for each in losses if each.kind.outcome == outcome)
                 for outcome in ("failed", "dropped", "evicted")
             },
             "retryable": stored - partial,
             "partial": partial,
+            "pendingSpans": ledger.held("pending").spans,
         }
         return {
             "version": __version__,
-            "counters": {name: int(count) for name, count in counters.items()},
+            "counters": counters,
             "totals": self._totals(),
             "grpc": self.grpc,
-            "losses": losses,
+            "losses": [_describe_losses(each) for each in losses],
             "backend": self._backend(),
-            "journalProblem": self.journal.problem,
+            "journalProblem": self.journal.database.problem,
             "plugins": [
                 {
                     "service": each.service,
@@ -66,45 +66,51 @@ class Overview:
         }
 
     def _totals(self) -> dict[str, int]:
-        tally = self.ingest.tally
-        tokens = tally.tokens.cells.copy().values()
+        totals = self.ingest.writer.totals
+        tokens = totals.tokens.cells().values()
         return {
             "inputTokens": sum(cell.input for cell in tokens),
             "outputTokens": sum(cell.output for cell in tokens),
-            "compactions": sum(cell[0] for cell in tally.compactions.cells.copy().values()),
+            "compactions": sum(cell.count for cell in totals.compactions.cells().values()),
         }
 
     def _backend(self) -> dict[str, Any] | None:
-        if not self.sender:
+        if not self.exporter:
             return None
-        error_at, error = self.sender.last_error or (0, None)
+        error_at, error = self.exporter.last_error or (0, None)
         return {
             "endpoint": str(self.backend),
             "lastError": error and str(error),
             "lastErrorAt": error_at * 1000 or None,
-            "failing": error_at > (self.sender.last_success or 0),
+            "failing": error_at > (self.exporter.last_success or 0),
         }
 
     def agents(self) -> dict[str, Any]:
-        """Since the sidecar started, from the same tallies as /metrics."""
-        codes: dict[tuple[str, ...], dict[str, int]] = {}
-        for (service, _, kind, name, code), [
-            count,
-            _,
-        ] in self.ingest.tally.codes.cells.copy().items():
-            by_code = codes.setdefault((service, kind, name), {})
-            by_code[code] = by_code.get(code, 0) + count
+        """From the same totals as /metrics."""
+        totals = self.ingest.writer.totals
+        codes = defaultdict[tuple[str, ...], Counter[str]](Counter)
+        for (service, _, kind, name, code), cell in totals.codes.cells().items():
+            codes[service, kind, name][code] += int(cell.value)
         agents = [
-            dict(zip(("service", "kind", "name"), labels, strict=True))
-            | {"statuses": cell.statuses.copy(), "codes": codes.get(labels, {})}
+            {"service": service, "kind": kind, "name": name}
+            | {"statuses": _NO_RUNS | cell.statuses, "codes": dict(codes[service, kind, name])}
             | _latency(cell)
-            for labels, cell in sorted(self.ingest.tally.runs.cells.copy().items())
+            for (service, kind, name), cell in sorted(totals.runs.cells().items())
         ]
         return {"agents": agents}
 
 
+def _describe_losses(losses: Losses) -> dict[str, Any]:
+    return losses.kind._asdict() | {
+        "service": losses.service,
+        "count": losses.amount.runs,
+        "spans": losses.amount.spans,
+        "lastAt": losses.last_at * 1000,
+    }
+
+
 def _latency(cell: Timings) -> dict[str, Any]:
-    counts = list(accumulate(cell.buckets))
+    counts = cell.cumulative_counts()
 
     def under(share: float) -> float | None:
         bounds = zip(BUCKETS, counts, strict=False)

@@ -1,41 +1,28 @@
 """A trace as rows in drawing order, shared by the page and the terminal."""
 
+import sys
+import time
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
-from msgspec import Struct
-from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
-from opentelemetry.proto.trace.v1 import trace_pb2 as otlp
+from msgspec.structs import replace
 
 from runtrace.contract import ids, metadata
 from runtrace.contract.framing import cut_within
 from runtrace_sidecar.journal.reader import MAX_TREE_BYTES, StoredRun, StoredTree
-from runtrace_sidecar.translate import mapping
-
-
-class Row(Struct, rename="camel", omit_defaults=True, gc=False):
-    """A span or, if `missing` is "parent" or "child", a run that has not arrived.
-
-    Times are Unix milliseconds.
-    """
-
-    span_id: str
-    run_id: str
-    name: str
-    started_at: float
-    ended_at: float
-    parent_span_id: str = ""
-    depth: int = -1
-    is_run: bool = False
-    missing: str | None = None
-    attributes: dict[str, Any] = {}
-    dropped_attributes: int = 0
-    events: list[dict[str, Any]] = []
-    links: list[dict[str, Any]] = []
+from runtrace_sidecar.otlp import mapping
+from runtrace_sidecar.otlp.encoder import encode
+from runtrace_sidecar.processors import spending
+from runtrace_sidecar.query.facts import describe_cost, describe_tokens
+from runtrace_sidecar.query.rows import Row, as_typed_span, read_rows
+from runtrace_sidecar.spans import Segment, Span
 
 
 def describe_run(run: StoredRun) -> dict[str, Any]:
+    current_span = run.span_started_at and {
+        "name": run.span_name,
+        "startedAt": run.span_started_at / 1e6,
+    }
     return {
         "runId": run.run_id,
         "traceId": run.trace_id,
@@ -46,60 +33,80 @@ def describe_run(run: StoredRun) -> dict[str, Any]:
         "code": run.code or None,
         "sessionId": run.session_id or None,
         "startedAt": run.started_at / 1e6,
-        "endedAt": run.ended_at / 1e6,
+        "endedAt": run.ended_at and run.ended_at / 1e6,
+        "ageMs": _age(run),
+        "currentSpan": current_span,
         "delivery": run.delivery,
         "deliveryReason": run.delivery_reason or None,
     }
 
 
+def _age(run: StoredRun) -> int | None:
+    """How long it has been running, or has waited to be resumed."""
+    if run.ended_at and not run.is_waiting:
+        return None
+    return max(time.time_ns() - (run.ended_at or run.started_at), 0) // 1_000_000
+
+
 def describe_tree(tree: StoredTree) -> dict[str, Any]:
     rows: list[Row] = []
     truncated = tree.truncated
-    for run, payload in tree.members:
-        spans = payload.spans
+    for entry in tree.entries:
+        spans = entry.payload.spans
         if len(spans) > MAX_TREE_BYTES:
             spans, truncated = spans[: cut_within(spans, 0, MAX_TREE_BYTES)], True
-        own = [_row(run.run_id, span) for span in otlp.ScopeSpans.FromString(spans).spans[:]]
-        own[0].is_run = True
-        rows += own
+        rows += read_rows(entry.run_id, spans)
+    totals = _totals(rows)
+    ended = {row.span_id for row in rows}
+    for part in tree.open_parts:
+        rows += [row for row in _open_rows(part) if row.span_id not in ended]
     return {
         "run": describe_run(tree.run),
-        "runs": [describe_run(run) for run, _ in tree.members],
+        "runs": [describe_run(run) for run in tree.runs],
         "spans": _in_drawing_order(rows),
+        "totals": totals,
         "truncated": truncated,
     }
 
 
-def _row(run_id: str, span: otlp.Span) -> Row:
-    row = Row(
-        span.span_id.hex(),
-        run_id,
-        span.name,
-        span.start_time_unix_nano / 1e6,
-        span.end_time_unix_nano / 1e6,
-        span.parent_span_id.hex(),
-        attributes=_attributes(span.attributes[:]),
-        dropped_attributes=span.dropped_attributes_count,
-    )
-    for event in span.events[:]:
-        time, attributes = event.time_unix_nano / 1e6, _attributes(event.attributes)
-        row.events.append({"name": event.name, "time": time, "attributes": attributes})
-    for link in span.links[:]:
-        relation = _attributes(link.attributes).get(mapping.LINK_RELATION)
-        target = {"traceId": link.trace_id.hex(), "spanId": link.span_id.hex()}
-        row.links.append(target | {"relation": relation})
-    return row
+def _open_rows(latest: Segment) -> list[Row]:
+    now = time.time_ns()
+
+    def until_now(span: Span) -> Span:
+        return replace(span, ended_at=max(now, span.started_at))
+
+    run = replace(latest.run, span=until_now(latest.run.span))
+    so_far = Segment(run, list(map(until_now, latest.open_spans or ())), ends_run=True)
+    return read_rows(run.run_id, encode(so_far, sys.maxsize))
 
 
-def _attributes(pairs: Iterable[KeyValue]) -> dict[str, Any]:
-    return {pair.key: (value := pair.value).string_value or _value(value) for pair in pairs}
-
-
-def _value(value: AnyValue) -> Any:
-    kind = value.WhichOneof("value") or "string_value"
-    if kind == "array_value":
-        return [_value(item) for item in value.array_value.values]
-    return getattr(value, kind)
+def _totals(rows: list[Row]) -> dict[str, Any]:
+    total = spending.Spending()
+    endings: dict[str, Span] = {}
+    inner = defaultdict[str, list[Span]](list)
+    for row in rows:
+        if row.is_run:
+            endings[row.run_id] = as_typed_span(row)
+        else:
+            inner[row.run_id].append(as_typed_span(row))
+    for spans in inner.values():
+        total.add_spans(spans)
+    for run_id, own in endings.items():
+        # A roll-up knows nothing of what was said after it.
+        known = [
+            span for span in inner[run_id] if not span.addendum or span.ended_at <= own.ended_at
+        ]
+        total.add(*spending.remainder(own, known))
+    tokens = total.tokens
+    return {
+        "inputTokens": tokens.input,
+        "outputTokens": tokens.output,
+        "cost": total.costs,
+        "summary": [
+            *describe_tokens(tokens.input or None, tokens.output or None),
+            *(describe_cost(amount, currency) for currency, amount in total.costs.items()),
+        ],
+    }
 
 
 def _in_drawing_order(rows: list[Row]) -> list[Row]:

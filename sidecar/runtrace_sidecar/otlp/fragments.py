@@ -8,6 +8,8 @@ import struct
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
+from runtrace_sidecar.spans import Span
+
 K = TypeVar("K")
 V = TypeVar("V")
 
@@ -102,20 +104,19 @@ def event(time: int, name: str, rest: bytes) -> bytes:
     return field(SPAN_EVENT, struct.pack("<BQ", 0x09, time) + field(b"\x12", name.encode()) + rest)
 
 
-def spans(
-    trace: bytes, rows: Iterable[tuple[bytes, bytes, int, int, bytes]], shared: bytes
-) -> bytes:
-    """Entries of `ScopeSpans.spans`, from (own id, parent id, start, end, other fields) each."""
+def spans(trace: bytes, typed: list[Span], bodies: list[bytes], shared: bytes) -> bytes:
+    """Entries of `ScopeSpans.spans`: each span's ids and times, its body, and the shared fields."""
     pieces: list[bytes] = []
     lead = b"\x0a\x10" + trace + b"\x12\x08"
     size = 56 + len(shared)
-    for own, parent, start, end, rest in rows:
-        if parent:
-            head = _pack_child(lead, own, b"\x22\x08", parent, 0x39, start, 0x41, end)
-            pieces += (_frames[size + len(rest)], head, rest, shared)
+    for span, body in zip(typed, bodies):  # noqa: B905
+        start, end = span.started_at, span.ended_at
+        if parent := span.parent_id:
+            head = _pack_child(lead, span.span_id, b"\x22\x08", parent, 0x39, start, 0x41, end)
+            pieces += (_frames[size + len(body)], head, body, shared)
         else:
-            head = _pack_root(lead, own, 0x39, start, 0x41, end)
-            pieces += (_frames[size - 10 + len(rest)], head, rest, shared)
+            head = _pack_root(lead, span.span_id, 0x39, start, 0x41, end)
+            pieces += (_frames[size - 10 + len(body)], head, body, shared)
     return b"".join(pieces)
 
 

@@ -4,9 +4,9 @@ from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.sdk.resources import OTELResourceDetector
 
-from runtrace_sidecar.translate.fragments import Memo
-from runtrace_sidecar.translate.mapping import MAX_FIELD_CHARS
-from runtrace_sidecar.translate.values import key_value
+from runtrace.contract.limits import MAX_FIELD_CHARS
+from runtrace_sidecar.otlp.fragments import Memo
+from runtrace_sidecar.otlp.values import key_value
 
 # Nothing of this process, not even its version: Jaeger merges a span that two sidecars sent
 # only if the copies are identical.

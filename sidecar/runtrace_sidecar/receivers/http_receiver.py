@@ -17,7 +17,8 @@ from starlette.routing import Route
 from runtrace.contract import from_json
 from runtrace.contract.limits import MAX_REQUEST_BYTES, MIB
 from runtrace.contract.refusals import Forbidden, Malformed, Refused, TooLarge, Unavailable
-from runtrace_sidecar import ingest as pipeline
+from runtrace_sidecar.ingest import requests
+from runtrace_sidecar.ingest.pipeline import Ingest
 from runtrace_sidecar.receivers.access import Access, check_host
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -49,8 +50,8 @@ def refusal_response(refusal: Refused) -> Response:
     return json_response({"error": str(refusal)}, *_STATUSES[refusal.reason])
 
 
-class HttpDoor:
-    def __init__(self, ingest: pipeline.Ingest, access: Access) -> None:
+class HttpReceiver:
+    def __init__(self, ingest: Ingest, access: Access) -> None:
         self._ingest = ingest
         self._access = access
         self._buffered = 0
@@ -104,6 +105,7 @@ class HttpDoor:
         report = from_json.decode_report(text) if (text := headers.get("runtrace-report")) else None
         lines = any(kind in headers.get("content-type", "") for kind in ("ndjson", "jsonl"))
         service, batch_id = request.query_params.get("service"), headers.get("idempotency-key")
+        spool = request.query_params.get("spool")
         async with self._body(request) as body:
 
             def split() -> list[from_json.Encoded]:
@@ -111,7 +113,7 @@ class HttpDoor:
                     _unzip(body) if encoding == "gzip" else body, lines=lines
                 )
 
-            work = pipeline.Request(service, batch_id, report, split, from_json.decode_run)
+            work = requests.Request(service, batch_id, report, split, from_json.decode_run, spool)
             verdict = await asyncio.wrap_future(self._ingest.submit(work))
         rejected = [
             {
@@ -122,9 +124,16 @@ class HttpDoor:
             }
             for index, bad in sorted(verdict.rejected.items())
         ]
-        return json_response(
-            {"accepted": verdict.accepted, "duplicates": verdict.duplicates, "rejected": rejected}
-        )
+        answer: dict[str, Any] = {
+            "accepted": verdict.accepted,
+            "duplicates": verdict.duplicates,
+            "rejected": rejected,
+        }
+        if spool is not None:
+            policy = self._ingest.policy
+            answer["policy"] = {"content": policy.content, "attributes": policy.allowed}
+            answer["sidecarId"] = verdict.sidecar_id
+        return json_response(answer)
 
     @asynccontextmanager
     async def _body(self, request: Request) -> AsyncIterator[bytes]:

@@ -1,4 +1,4 @@
-"""The whole mapping from our names to OpenTelemetry's, and the list of what counts as metadata.
+"""The mapping from our names to OpenTelemetry's. contract/ has those of attributes.
 
 Names follow the GenAI semantic conventions. The `openinference.*` and `langfuse.*` hints cover
 the operations that Phoenix and Langfuse do not recognise by themselves.
@@ -6,14 +6,16 @@ the operations that Phoenix and Langfuse do not recognise by themselves.
 
 from typing import NamedTuple
 
-SKILL_TOOL = "fevex__load_skill"
-MAX_FIELD_CHARS = 256
+from runtrace.contract.limits import MAX_FIELD_CHARS
 
 RUN_ID = "runtrace.run.id"
 RUN_PARENT_ID = "runtrace.run.parent_id"
 RUN_ROOT_ID = "runtrace.run.root_id"
 SESSION = "gen_ai.conversation.id"
 PROVIDER = "gen_ai.provider.name"
+STATUS = "runtrace.status"
+CODE = "runtrace.code"
+ADDENDUM_TO = "runtrace.addendum.to"
 SKILL_LOAD = "runtrace.tool.skill_load"
 USER = "user.id"
 TAG_PREFIX = "runtrace.tag."
@@ -40,20 +42,6 @@ ROLLED_UP_USAGE = (
     "runtrace.usage.cache_write_tokens",
     "runtrace.usage.reasoning_tokens",
 )
-
-CONTENT = {
-    "run.input": "input.value",
-    "run.output": "output.value",
-    "model.input": "input.value",
-    "model.output": "output.value",
-    "tool.input": "gen_ai.tool.call.arguments",
-    "tool.output": "gen_ai.tool.call.result",
-    "error.message": "runtrace.content.error_message",
-    "expectedOutput": "runtrace.content.expected_output",
-    "constraints": "runtrace.content.constraints",
-    "handoff.reason": "runtrace.content.handoff_reason",
-    "pause.reason": "runtrace.content.pause_reason",
-}
 
 
 class Shape(NamedTuple):
@@ -85,10 +73,15 @@ SHAPES = {
 PLAIN = Shape("")
 
 
+def span_name(kind_key: str, kind: str, subject: str) -> str:
+    verb = SHAPES.get((kind_key, kind), PLAIN).verb
+    return f"{verb} {subject}" if verb and subject else subject or verb or kind or "span"
+
+
 def outcome(status: str, code: str) -> dict[str, str]:
-    attributes = {"runtrace.status": status}
+    attributes = {STATUS: status}
     if code:
-        attributes["runtrace.code"] = code[:MAX_FIELD_CHARS]
+        attributes[CODE] = code[:MAX_FIELD_CHARS]
     if status == "failed":
         attributes["error.type"] = code[:MAX_FIELD_CHARS] or "_OTHER"
     return attributes

@@ -5,17 +5,19 @@ from typing import Any
 
 from opentelemetry.proto.trace.v1 import trace_pb2 as otlp
 
-from runtrace.contract.limits import MAX_NAME_CHARS
+from runtrace.contract.limits import MAX_FIELD_CHARS, MAX_NAME_CHARS
 from runtrace.contract.model import Usage
-from runtrace_sidecar.translate import fragments, mapping, values
-from runtrace_sidecar.translate.fragments import SPAN_ATTRIBUTE, SPAN_NAME, Memo
-from runtrace_sidecar.translate.mapping import MAX_FIELD_CHARS, RUN_KIND, SPAN_KIND
+from runtrace_sidecar.otlp import fragments, mapping, values
+from runtrace_sidecar.otlp.fragments import SPAN_ATTRIBUTE, SPAN_NAME, Memo
+from runtrace_sidecar.otlp.mapping import RUN_KIND, SPAN_KIND
+from runtrace_sidecar.processors.accounting import SKILL_TOOL
 
 
 def _span(**fields: Any) -> bytes:
     return otlp.Span(**fields).SerializeToString()
 
 
+_MAX_COUNT = 2**32 - 1
 _SKILL_LOAD = _span(attributes=[values.key_value(mapping.SKILL_LOAD, True)])
 _texts = Memo[str, values.Encoder](
     lambda key: fragments.text_attribute(SPAN_ATTRIBUTE, key, MAX_NAME_CHARS)
@@ -41,8 +43,8 @@ _unnamed_templates = Memo(_unnamed)
 def _template(kind_key: str, kind: str, subject: str, status: str, code: str | None) -> bytes:
     """Only what holds the name is encoded anew, so that thousands of names stay cheap."""
     shape = mapping.SHAPES.get((kind_key, kind), mapping.PLAIN)
-    name = f"{shape.verb} {subject}" if shape.verb and subject else subject or shape.verb or kind
-    encoded = fragments.field(SPAN_NAME, (name[:MAX_NAME_CHARS] or "span").encode())
+    name = mapping.span_name(kind_key, kind, subject)
+    encoded = fragments.field(SPAN_NAME, name[:MAX_NAME_CHARS].encode())
     if subject and shape.subject_key:
         encoded += _texts[shape.subject_key](subject)
     return encoded + _unnamed_templates[kind_key, kind, status, code]
@@ -57,23 +59,40 @@ def _call(key: tuple[str | None, str | None, str, str | None]) -> bytes:
 def _inner(key: tuple[str | None, str | None, str, str | None]) -> bytes:
     kind, name, status, code = key
     encoded = _template(SPAN_KIND, kind or "", name or "", status, code)
-    return encoded + _SKILL_LOAD if kind == "tool" and name == mapping.SKILL_TOOL else encoded
+    return encoded + _SKILL_LOAD if kind == "tool" and name == SKILL_TOOL else encoded
+
+
+def _addendum(key: tuple[str | None, str | None, str, str | None]) -> bytes:
+    """Neither its name nor its operation is a call's, so that no backend counts it as one."""
+    kind, name, status, code = key
+    encoded = _template(SPAN_KIND, "addendum", f"late: {name or kind or 'span'}", status, code)
+    subject_key = mapping.SHAPES.get((SPAN_KIND, kind or ""), mapping.PLAIN).subject_key
+    if name and subject_key:
+        encoded += _texts[subject_key](name)
+    return encoded + _texts[mapping.ADDENDUM_TO](kind or "")
 
 
 # By (kind, name, status, code) or, for model calls, (model, provider, status, code).
 runs = Memo[Any, bytes](lambda key: _template(RUN_KIND, *key))
 calls = Memo(_call)
 spans = Memo(_inner)
+addenda = Memo(_addendum)
 
-tags = Memo[tuple[str, str], bytes](
-    lambda tag: values.anything(SPAN_ATTRIBUTE, mapping.TAG_PREFIX + tag[0])(tag[1])
-)
+tags = Memo[tuple[str, str], bytes](lambda tag: _tag(*tag))
 flags = Memo[int, bytes](lambda flags: _span(flags=flags))
-dropped_attributes = Memo[int, bytes](lambda count: _span(dropped_attributes_count=count))
+dropped_attributes = Memo[int, bytes](
+    lambda count: _span(dropped_attributes_count=min(count, _MAX_COUNT))
+)
 dropped_events = Memo[int, bytes](lambda count: _span(dropped_events_count=count))
 dropped_from_event = Memo[int, bytes](
-    lambda count: otlp.Span.Event(dropped_attributes_count=count).SerializeToString()
+    lambda count: otlp.Span.Event(
+        dropped_attributes_count=min(count, _MAX_COUNT)
+    ).SerializeToString()
 )
+
+
+def _tag(key: str, value: str) -> bytes:
+    return values.anything(SPAN_ATTRIBUTE, mapping.TAG_PREFIX + key)(value)
 
 
 def _usage_encoder(keys: Sequence[str]) -> Callable[[Usage], bytes]:

@@ -14,7 +14,8 @@ from runtrace.contract.limits import BATCH_BYTES, MAX_REQUEST_BYTES
 from runtrace.contract.refusals import Refused
 from runtrace.v1 import runtrace_pb2 as pb
 from runtrace_sidecar.errors import UserError
-from runtrace_sidecar.ingest import Ingest, Request
+from runtrace_sidecar.ingest.pipeline import Ingest
+from runtrace_sidecar.ingest.requests import Request
 from runtrace_sidecar.receivers.access import Access
 from runtrace_sidecar.settings import Address, Settings
 
@@ -35,9 +36,15 @@ def export(ingest: Ingest, body: bytes) -> pb.ExportResponse:
         report,
         lambda: envelope.runs[:],
         from_protobuf.decode_run,
+        envelope.spool,
     )
     verdict = ingest.submit(request).result()
-    response = pb.ExportResponse(accepted=verdict.accepted, duplicates=verdict.duplicates)
+    response = pb.ExportResponse(
+        accepted=verdict.accepted,
+        duplicates=verdict.duplicates,
+        policy=pb.Policy(content=ingest.policy.content, attributes=ingest.policy.allowed),
+        sidecar_id=verdict.sidecar_id,
+    )
     for index, bad in sorted(verdict.rejected.items()):
         issue = pb.Issue(path=bad.path, message=bad.message)
         response.rejected.add(index=index, run_id=bad.run_id, reason=bad.reason, issues=[issue])
@@ -72,10 +79,11 @@ class _Export(grpc.GenericRpcHandler):
 
     def _refuse(self, refusal: Refused, context: grpc.ServicerContext) -> NoReturn:
         self._ingest.refused_requests[refusal.reason] += 1
+        context.set_trailing_metadata((("runtrace-refusal", refusal.reason),))
         context.abort(_CODES[refusal.reason], str(refusal))
 
 
-class GrpcDoor:
+class GrpcReceiver:
     def __init__(self, settings: Settings, ingest: Ingest) -> None:
         self._server = grpc.server(
             ThreadPoolExecutor(16, "grpc"),

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, TracesData
 
 from runtrace.contract.framing import cut_within
-from runtrace_sidecar.translate import fragments
-from runtrace_sidecar.translate.fragments import EVENT_ATTRIBUTE, SPAN_ATTRIBUTE
+from runtrace_sidecar.otlp import fragments
+from runtrace_sidecar.otlp.fragments import EVENT_ATTRIBUTE, SPAN_ATTRIBUTE
+from runtrace_sidecar.spans import Span as TypedSpan
 
 keys = st.text(min_size=1, max_size=200)
 texts = st.text() | st.builds(lambda c, n: c * n, st.sampled_from("aé🤖"), st.integers(0, 20_000))
@@ -51,7 +52,8 @@ def test_event(time, name):
 )
 def test_spans_their_envelope_and_cutting_them(trace, rows, limit):
     shared = Span(flags=1).SerializeToString()
-    rests = [(*row[:4], Span(status={"message": row[4]}).SerializeToString()) for row in rows]
+    typed = [TypedSpan(*row[:4], "completed", None, None, None) for row in rows]
+    bodies = [Span(status={"message": row[4]}).SerializeToString() for row in rows]
     names = ("span_id", "parent_span_id", "start_time_unix_nano", "end_time_unix_nano")
     spans = [
         Span(
@@ -62,7 +64,7 @@ def test_spans_their_envelope_and_cutting_them(trace, rows, limit):
         )
         for row in rows
     ]
-    encoded = fragments.spans(trace, rests, shared)
+    encoded = fragments.spans(trace, typed, bodies, shared)
     assert encoded == ScopeSpans(spans=spans).SerializeToString()
 
     scoped = ScopeSpans(scope={"name": "s"}, spans=spans)

@@ -1,0 +1,1 @@
+"""Takes what the receivers and the spool hold through the processors, into the journal."""

@@ -1,0 +1,30 @@
+"""What a receiver hands to the pipeline, and what it gets back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from runtrace.contract.model import Report, RunTrace
+from runtrace.contract.refusals import BadRecord
+
+
+class Request(NamedTuple):
+    service: str | None
+    batch_id: str | None
+    report: Report | None
+    split: Callable[[], Sequence[Any]]
+    """Gives the encoded records."""
+    decode: Callable[[Any], RunTrace[int]]
+    spool: str | None = None
+    """The name of the sender's folder in the spool."""
+    is_swept: bool = False
+    """It lay in the spool, and so is no sign of life."""
+
+
+@dataclass
+class Verdict:
+    accepted: int = 0
+    duplicates: int = 0
+    rejected: dict[int, BadRecord] = field(default_factory=dict)
+    sidecar_id: str = ""
+    """Set if this sidecar sweeps the sender's folder."""

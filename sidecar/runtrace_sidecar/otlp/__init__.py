@@ -1,0 +1,1 @@
+"""The one encoder of OTLP, and the names that it uses."""

@@ -1,1 +1,0 @@
-"""Turns a run into OTLP bytes, under the content policy. Pure: no clock, no I/O."""
