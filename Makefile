@@ -10,7 +10,7 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 # The tests start hundreds of processes, which should not each compile the package.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-backends test-lowest lint bench faults jaeger stack dashboards proto pins
+.PHONY: demo test test-backends test-lowest test-plugin lint bench faults jaeger stack dashboards proto pins
 
 demo: .venv/.runtime ## Run a scripted workflow through a sidecar of its own
 	@$(BIN)/runtrace demo
@@ -28,6 +28,20 @@ test-lowest: .venv/.dev ## The plugin and both doors on the oldest dependencies 
 	$(UV) pip install --python .venv-lowest --resolution lowest-direct --editable . --group test
 	.venv-lowest/bin/python $(PYTEST) -k "not node" \
 		tests/plugin tests/queue tests/processors tests/sidecar tests/faults/test_host.py
+
+test-plugin: .venv/.dev ## The plugin's distribution alone, on the oldest and the newest that we can get
+	$(call test-plugin-on,3.11,lowest-direct)
+	$(call test-plugin-on,$$(scripts/newest-python.sh),highest)
+
+# Takes a Python and a resolution. The plugin's own bounds count as direct only with --requirement.
+define test-plugin-on
+$(UV) venv --clear --python "$(1)" .venv-plugin
+$(UV) pip install --python .venv-plugin --resolution $(2) --refresh-package runtrace-plugin \
+	--requirement plugin/pyproject.toml --group test-plugin ./plugin
+.venv-plugin/bin/python -c 'import sys, google.protobuf as p; print(sys.version, "protobuf", p.__version__)'
+SIDECAR_PYTHON=$(BIN)/python .venv-plugin/bin/python $(PYTEST) -k "not node" -m "not backends" \
+	tests/plugin tests/queue
+endef
 
 lint: .venv/.dev $(JS) proto dashboards ## Linters, type checkers, and whether generated files are current
 	$(BIN)/ruff check .

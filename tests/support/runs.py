@@ -9,9 +9,6 @@ from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans
 
 from runtrace.contract.from_json import decode_run, split_body
 from runtrace.contract.policy import Policy
-from runtrace_sidecar.otlp.encoder import encode
-from runtrace_sidecar.processors.normalise import normalise
-from runtrace_sidecar.processors.screening import screen
 from tests.support.otlp import Span
 
 ROOT = Path(__file__).parents[2]
@@ -56,6 +53,11 @@ def bulky_runs(count, **fields):
 
 def translate(run, content=(), allowed=()):
     """The run's OTLP spans, its own first."""
+    # Here, since `make test-plugin` imports this module without the sidecar's package.
+    from runtrace_sidecar.otlp.encoder import encode
+    from runtrace_sidecar.processors.normalise import normalise
+    from runtrace_sidecar.processors.screening import screen
+
     [record] = split_body(json.dumps(run).encode(), lines=False)
     encoded = encode(screen(normalise(decode_run(record)), Policy(content, allowed)), 2**27)
     return [Span(span) for span in ScopeSpans.FromString(encoded).spans]

@@ -1,4 +1,7 @@
-"""A real `runtrace serve` process."""
+"""A real `runtrace serve` process.
+
+Under `make test-plugin` only SIDECAR_PYTHON has the sidecar's package, so import it where needed.
+"""
 
 import json
 import os
@@ -11,11 +14,9 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from runtrace_sidecar.journal.chunks import decompress
-from runtrace_sidecar.journal.files import open_for_reading
 from tests.support.waiting import free_port, until, web
 
-RUNTRACE = [sys.executable, "-m", "runtrace_sidecar"]
+RUNTRACE = [os.environ.get("SIDECAR_PYTHON", sys.executable), "-m", "runtrace_sidecar"]
 SPOOL_DIR = "RUNTRACE_SPOOL_DIR"
 COMPRESSED = {"chunks": "spans", "open_runs": "segment", "totals": "sums"}
 
@@ -141,6 +142,9 @@ class Sidecar:
 
     def everything_written(self):
         """The journal, raw and decompressed, the metrics and the log, as bytes."""
+        from runtrace_sidecar.journal.chunks import decompress
+        from runtrace_sidecar.journal.files import open_for_reading
+
         files = b"".join(file.read_bytes() for file in self.data.iterdir())
         with closing(open_for_reading(self.data / "journal.db")) as db:
             for table, column in COMPRESSED.items():
