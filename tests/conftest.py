@@ -139,9 +139,10 @@ def stack(_shared, new_plugin):
 
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
-    """The first release's source. With `env`, Python imports that `runtrace`."""
+    """The first release's source and docs. With `env`, Python imports that `runtrace`."""
     folder = tmp_path_factory.mktemp("released")
-    archive = run([program("git"), "archive", FIRST_RELEASE, "sidecar", "js"], cwd=ROOT, text=False)
+    paths = ("sidecar", "js", "README.md", "docs")
+    archive = run([program("git"), "archive", FIRST_RELEASE, *paths], cwd=ROOT, text=False)
     if archive.returncode:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the repository's history")
     run(["tar", "-x"], cwd=folder, input=archive.stdout, text=False, check=True)

@@ -10,40 +10,87 @@ from typer.main import get_command
 from runtrace.contract.refusals import LOSSES
 from runtrace_sidecar.cli.commands import app
 from tests.support.programs import program
-from tests.support.runs import ROOT, a_run, a_span, recorded
+from tests.support.runs import RECORDINGS, ROOT, a_run, a_span, read_lines, recorded
 from tests.support.sidecar import run
 
 PAGES = [ROOT / "README.md", ROOT / "js/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def samples(language):
+# A sample that only attaches an adapter is followed by a run on that runtime.
+RUNS_ON = {
+    "runtrace.plugin.langgraph": """
+from langgraph.graph import START, StateGraph
+StateGraph(dict).add_node("work", lambda state: state).add_edge(START, "work").compile().invoke({})
+""",
+    "runtrace.plugin.openai_agents": """
+import agents
+with agents.trace("flow"), agents.agent_span("agent"):
+    pass
+""",
+    "runtrace.plugin.opentelemetry": """
+from opentelemetry import trace
+trace.get_tracer("framework").start_span("invoke_agent agent").end()
+""",
+}
+JS_STAND_INS = """
+    const config = {};
+    const controller = { subscribeEvents: (hear) => (input.events.forEach(hear), () => {}) };
+    const createFevex = ({ observability }) => ({
+        flushObservability: async () => observability.exporters[0].export(input.run),
+    });
+"""
+
+
+def samples(language, pages=PAGES):
     pattern = re.compile(rf"^```{language}\n(.*?)^```", re.MULTILINE | re.DOTALL)
-    found = [sample for page in PAGES for sample in pattern.findall(page.read_text())]
+    found = [sample for page in pages for sample in pattern.findall(page.read_text())]
     assert found
     return found
 
 
-@pytest.mark.parametrize("sample", samples("python"), ids=lambda _: "")
-def test_a_python_sample_runs(sample, stack, run_script):
-    result = run_script(sample, stack.env)
-    assert (result.returncode, result.stderr) == (0, "")
+@pytest.fixture
+def assert_delivers(stack, run_script, request):
+    """Runs a sample to its natural end, and finds a new run at the backend."""
+
+    def check(language, sample):
+        before = len(stack.backend.spans())
+        if language == "python":
+            sample += "".join(code for module, code in RUNS_ON.items() if module in sample)
+            result = run_script(sample, stack.env)
+            assert (result.returncode, result.stderr) == (0, ""), sample
+        else:
+            given = {"run": a_run(), "events": read_lines(RECORDINGS / "nom/01-success.jsonl")}
+            sample = re.sub(r"import .*'@fevex/core';", "", sample)
+            request.getfixturevalue("run_module")(JS_STAND_INS + sample, given, stack.env)
+        stack.sidecar.drained()
+        assert any(span.run_id for span in stack.backend.spans()[before:]), sample
+
+    return check
 
 
-@pytest.mark.parametrize("sample", samples("js"), ids=lambda _: "")
-def test_a_javascript_sample_runs_on_stand_ins_for_the_runtimes(sample, stack, run_module):
-    stand_ins = """
-        const config = {}, controller = { subscribeEvents: () => () => {} };
-        const createFevex = ({ observability }) => ({
-            flushObservability: async () => observability.exporters[0].export(input),
-        });
-    """
-    run_module(stand_ins + re.sub(r"import .*'@fevex/core';", "", sample), a_run(), stack.env)
+@pytest.mark.parametrize(
+    ("language", "sample"),
+    [(language, sample) for language in ("python", "js") for sample in samples(language)],
+    ids=lambda value: value if value in ("python", "js") else "",
+)
+def test_a_sample_runs_and_its_spans_arrive(language, sample, assert_delivers):
+    assert_delivers(language, sample)
+
+
+@pytest.mark.backends  # Slow, since each sample imports its runtime.
+@pytest.mark.parametrize(("language", "count"), [("python", 8), ("js", 2)])
+def test_the_first_releases_samples_run_unchanged(language, count, released, assert_delivers):
+    then = samples(language, sorted(released.folder.rglob("*.md")))
+    assert len(then) == count
+    for sample in then:
+        assert_delivers(language, sample)
 
 
 def test_the_curl_sample_is_accepted(stack):
     [sample] = [each for each in samples("sh") if each.startswith("curl")]
     _, *arguments = shlex.split(sample.replace("http://127.0.0.1:4328", stack.sidecar.url))
     assert json.loads(run([program("curl"), *arguments]).stdout)["accepted"] == 1
+    assert stack.backend.spans(at_least=1)[0].run_id in sample
 
 
 def test_every_command_line_parses_and_every_flag_is_documented():
