@@ -27,7 +27,7 @@ test-lowest: .venv/.dev ## The plugin and both doors on the oldest dependencies 
 	$(UV) venv --clear .venv-lowest
 	$(UV) pip install --python .venv-lowest --resolution lowest-direct --editable . --group test
 	.venv-lowest/bin/python $(PYTEST) -k "not node" \
-		tests/plugin tests/queue tests/processors tests/sidecar tests/faults/test_host.py
+		tests/plugin tests/queue tests/processors tests/sidecar tests/faults/test_host*.py
 
 test-plugin: .venv/.dev ## The plugin's distribution alone, on the oldest and the newest that we can get
 	$(call test-plugin-on,3.11,lowest-direct)

@@ -71,7 +71,7 @@ def test_a_sub_agents_approval_pauses_its_caller_until_it_is_given(stack, attach
     state = agents.Runner.run_sync(rig.agent, prompt("sub")).to_state()
     state.approve(state.get_interruptions()[0])
     agents.Runner.run_sync(rig.agent, state)
-    spans = stack.spans()
+    spans = sorted(stack.spans(), key=lambda span: span.raw.start_time_unix_nano)
     statuses = [span.status for span in spans if span.name != "chat m"]
     assert statuses == ["paused"] * 4 + ["completed"] * 4
     assert (len({span.trace for span in spans}), total(spans, "input_tokens")) == (1, 400)

@@ -27,11 +27,8 @@ def runtime(request):
 def rig(runtime, stack):
     """Every scenario also checks that the marker went nowhere, and that nothing stays behind."""
     rig = new_rig(runtime)
-    sent, put = [], stack.plugin._hub.queue.put
-    stack.plugin._hub.queue.put = lambda run_id, encoded: (
-        sent.append(encoded),
-        put(run_id, encoded),
-    )
+    sent, put = [], stack.plugin._hub.put
+    stack.plugin._hub.put = lambda encoded: (sent.append(encoded.message), put(encoded))
     rig.handle = rig.attach(stack.plugin)
     yield rig
     until(lambda: stack.plugin.stats().open_runs == 0, timeout=5)

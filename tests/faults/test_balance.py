@@ -11,14 +11,15 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
+from runtrace import Plugin
 from runtrace.contract.policy import Policy
 from runtrace.contract.refusals import Unavailable
-from runtrace.export.queue import ExportQueue, Limits
 from runtrace.v1 import runtrace_pb2 as pb
 from runtrace_sidecar.exporter.exporter import Exporter, TryLater
 from runtrace_sidecar.exporter.outcomes import Cause, Failure
@@ -43,9 +44,9 @@ class Pipeline(RuleBasedStateMachine):
         # Held while the test looks or restarts, so that no call is halfway through.
         self.still = threading.Lock()
         self.open_sidecar()
-        link = SimpleNamespace(export=self.call_sidecar, hang_up=lambda: None, close=lambda: None)
-        self.queue = ExportQueue(Limits(MAX_QUEUED, 2**20, 2, 0), "s", lambda: link, lambda: 0)
-        self.queue.start()
+        with mock.patch("runtrace.export.lifecycle.Connection") as connection:
+            connection.return_value.export = self.call_sidecar
+            self.plugin = Plugin(service="s", spool_dir=self.folder / "s", max_queued=MAX_QUEUED)
 
     def open_sidecar(self):
         self.journal = Journal(self.folder, 2**26)
@@ -77,18 +78,18 @@ class Pipeline(RuleBasedStateMachine):
     @rule(kinds=st.lists(st.sampled_from(["good", "good", "poison", "invalid"]), max_size=8))
     def end_runs(self, kinds):
         for kind in kinds:
-            run_id, dropped = str(next(self.numbers)), self.queue.stats().dropped
-            run = pb.RunTrace(run_id=run_id, name=kind, started_at=1, ended_at=2)
-            run.status = pb.STATUS_UNSPECIFIED if kind == "invalid" else pb.STATUS_COMPLETED
-            self.queue.put(run_id, run.SerializeToString())
+            run_id, dropped = str(next(self.numbers)), self.plugin.stats().dropped
+            run = pb.RunTrace(run_id=run_id, name=kind, status=pb.STATUS_COMPLETED, ended_at=2)
+            run.started_at = 0 if kind == "invalid" else 1
+            self.plugin.export(run)
             self.offered += 1
-            if self.queue.stats().dropped == dropped:
+            if self.plugin.stats().dropped == dropped:
                 self.queued[run_id] = kind
 
     @rule(network=st.sampled_from(["up", "down", "loses replies"]))
     def flush(self, network):
         self.network = network
-        self.queue.flush(0.01)
+        self.plugin.flush(0.01)
 
     @rule(backend=st.none() | st.sampled_from(list(Cause)))
     def send(self, backend):
@@ -127,7 +128,7 @@ class Pipeline(RuleBasedStateMachine):
 
     @invariant()
     def balances(self):
-        stats, seen = self.queue.stats(), self.counters()
+        stats, seen = self.plugin.stats(), self.counters()
         assert (
             self.offered
             == stats.exported + stats.failed + stats.dropped + stats.queued + stats.active
@@ -136,14 +137,14 @@ class Pipeline(RuleBasedStateMachine):
         went = seen["exported"] + seen["failed", "sidecar"] + seen["holds pending"]
         assert seen["received"] + seen["retried"] == went
         assert stats.exported + stats.failed <= seen["received"] <= len(self.queued)
-        assert seen["dropped", "plugin"] <= self.queue.stats().dropped
+        assert seen["dropped", "plugin"] <= self.plugin.stats().dropped
         assert seen["exported"] == self.delivered.total() == len(self.delivered)
 
     def teardown(self):
         """Once all is mended, every good run has arrived once and every other is counted."""
         self.disk(works=True)
         self.network, self.backend = "up", None
-        assert self.queue.wait(20)
+        self.plugin.flush(20)
         self.journal.deliveries.retry(everything=True)
         while self.exporter.step():
             pass
@@ -152,9 +153,10 @@ class Pipeline(RuleBasedStateMachine):
         assert set(self.delivered) == {run for run, kind in self.queued.items() if kind == "good"}
         assert seen["received"] == len(self.queued)
         assert seen["holds failed"] == kinds["poison"]
-        assert self.queue.stats().failed == kinds["invalid"]
+        assert self.plugin.stats().failed == kinds["invalid"]
         assert seen["dropped", "plugin"] == self.offered - len(self.queued)
-        self.queue.close()
+        self.plugin.shutdown(0)
+        assert not list(self.folder.rglob("*.pb"))
         self.ingest.close()
         self.journal.close()
         shutil.rmtree(self.folder)

@@ -9,7 +9,8 @@ from decimal import Decimal
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
-from runtrace import Plugin, Run
+from runtrace import Plugin
+from runtrace.recorder.encode import Encoder
 from tests.support.otlp import named, outline
 from tests.support.runs import CANARY, a_run, a_span
 
@@ -164,29 +165,6 @@ def test_an_ambient_span_is_the_parent_unless_a_run_is_nearer(stack):
     assert resumed.links == [(first.trace, first.id), place(approval)]
 
 
-def test_work_that_outlives_its_run_is_not_lost(stack):
-    with stack.plugin.run("a") as run:
-        call = run.model("m")
-        call.usage(input_tokens=100)
-    call.usage(input_tokens=100, output_tokens=20)
-    call.end()
-    with run.tool("late"):
-        run.compacted()
-    spans = stack.spans()
-    assert outline(spans) == [
-        "invoke_agent a",
-        "  chat m [cancelled outlived_run]",
-        "    a",
-        "      chat m",
-        "  a",
-        "    execute_tool late",
-        "  a",
-    ]
-    for way, total in (("input", 100), ("output", 20)):
-        assert sum(s.attributes.get(f"gen_ai.usage.{way}_tokens", 0) for s in spans) == total
-    assert [name for span in spans for name, _ in span.events] == ["context.compacted"]
-
-
 class Hostile:
     def __repr__(self, *_):
         raise RuntimeError(CANARY)
@@ -272,8 +250,8 @@ def test_one_session_block_can_be_entered_again_and_at_once(stack):
 
 
 def test_a_second_end_amid_the_first_takes_nothing_away(stack, monkeypatch):
-    take = Run._take_spans
-    monkeypatch.setattr(Run, "_take_spans", lambda run: run.end() or take(run))
+    encode = Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda *given: run.end() or encode(*given))
     with stack.plugin.run("a") as run:
         run.tool("t").end()
     assert len(stack.spans()) == 2

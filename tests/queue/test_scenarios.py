@@ -114,8 +114,8 @@ def test_700_runs_into_a_queue_of_25_with_the_sidecar_away(new_host, new_sidecar
 def test_the_queue_is_bounded_by_bytes_too(new_host, new_sidecar):
     sidecar = new_sidecar(start=False)
     host = new_host(sidecar, maxQueuedBytes=100_000)
-    host("export", some_runs(5, attributes={"pad": "é" * 15_000}))
-    host("export", some_runs(1, attributes={"pad": "x" * 120_000}))
+    host("export", some_runs(5, sessionId="é" * 15_000))
+    host("export", some_runs(1, sessionId="x" * 120_000))
     assert host.counts() == (0, 1, 2, 3)
     sidecar.start()
     host("flush", 20)
@@ -200,7 +200,7 @@ def test_drops_are_heard_of_while_a_full_journal_refuses_the_runs(new_host, new_
 
 
 def test_shutdown_counts_what_is_left_and_logs_what_it_cannot_report(new_host, new_sidecar):
-    host = new_host(new_sidecar(start=False))
+    host = new_host(new_sidecar(start=False), spoolDir=False)
     host("export", some_runs(4))
     assert host("shutdown", 0.1) is False
     host("export", some_runs(1))
@@ -209,6 +209,7 @@ def test_shutdown_counts_what_is_left_and_logs_what_it_cannot_report(new_host, n
 
 
 def test_a_script_that_ends_delivers_and_says_goodbye(new_host, stack):
+    stack.plugin.shutdown()
     host = new_host(stack.sidecar, service=stack.service)
     host("export", some_runs(1200))
     assert host.end() == ""
@@ -221,7 +222,7 @@ def test_a_script_that_ends_delivers_and_says_goodbye(new_host, stack):
 @pytest.mark.parametrize("state", ["away", "hanging"])
 def test_a_script_ends_by_itself_whatever_the_sidecar_does(state, new_host, new_sidecar):
     sidecar = new_sidecar(start=state == "hanging")
-    host = new_host(sidecar, timeout=60)
+    host = new_host(sidecar, timeout=60, spoolDir=False)
     if sidecar.process:
         sidecar.process.send_signal(signal.SIGSTOP)
     host("export", some_runs(2))
@@ -229,6 +230,7 @@ def test_a_script_ends_by_itself_whatever_the_sidecar_does(state, new_host, new_
 
 
 def test_an_idle_plugin_sends_heartbeats(new_host, stack):
+    stack.plugin.shutdown()
     new_host(stack.sidecar, service=stack.service)
     until(lambda: stack.sidecar.metrics()("plugin_instances", service=stack.service))
 

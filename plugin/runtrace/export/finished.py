@@ -1,41 +1,51 @@
-"""Encodes a run that the host built itself, through the plugin's content gate."""
+"""Encodes a run that the host built itself, through the plugin's gate and the sidecar's policy."""
 
 import json
 from collections.abc import Collection, Mapping
 
 import msgspec
-from msgspec.structs import asdict
 
 from runtrace.contract import from_json, from_protobuf
-from runtrace.contract.model import RunTrace, SpanRecord
+from runtrace.contract.model import Content, RunTrace, SpanRecord
 from runtrace.contract.refusals import BadRecord
-from runtrace.recorder.values import STATUSES, admitted, count, fill, text
+from runtrace.recorder.host_safety import reraise_if_hosts
+from runtrace.recorder.known_policy import KnownPolicy
+from runtrace.recorder.parts import Encoded
+from runtrace.recorder.values import admitted, bounded, text
 from runtrace.v1 import runtrace_pb2 as pb
 
 
-def encode_finished(trace: object, content: Collection[str]) -> tuple[str, bytes]:
-    """The run's id and its encoding. Raises BadRecord."""
+def encode_finished(trace: object, content: Collection[str], known: KnownPolicy) -> Encoded:
+    """Raises BadRecord."""
     run = _decode(trace)
-    message = pb.RunTrace(
-        run_id=run.run_id,
-        parent_run_id=run.parent_run_id or "",
-        parent_span_id=run.parent_span_id or "",
-        root_run_id=run.root_run_id or "",
-        traceparent=run.traceparent or "",
-        session_id=run.session_id or "",
-        user_id=run.user_id or "",
-    )
-    _copy_shared(message, run, content)
-    if run.model_registry_name:
-        message.detail.attributes["modelRegistryName"].text = run.model_registry_name
-    for key, value in (run.tags or {}).items():
-        if value is not None:
-            message.detail.tags[key] = text(value)
-    for link in run.links or ():
-        message.detail.links.add(**asdict(link))
-    for span in run.spans or ():
-        _copy_shared(message.spans.add(id=span.id, parent_id=span.parent_id), span, content)
-    return run.run_id, message.SerializeToString()
+    spans = run.spans or ()
+    _admit(run, content)
+    for span in spans:
+        _admit(span, content)
+    if run.tags:
+        run.tags = {key: text(value) for key, value in run.tags.items() if value is not None}
+    message = for_disk = _encode(known.policy.screen_run(run))
+    if not known.is_certain():
+        whole = _encode(run)
+        if whole != for_disk and known.may_hold(len(whole) - len(for_disk)):
+            message = whole
+    is_run = not run.part or not (run.part.late or run.part.notice or run.status == "running")
+    return Encoded(run.run_id, message, for_disk, len(spans) + is_run, is_run)
+
+
+def _encode(run: RunTrace[int]) -> bytes:
+    return pb.RunTrace(run_id=run.run_id, json=msgspec.json.encode(run)).SerializeToString()
+
+
+def _admit(item: RunTrace[int] | SpanRecord[int], content: Collection[str]) -> None:
+    """In place, since the run has just been decoded."""
+    if item.attributes:
+        item.attributes = admitted(item.attributes, content)
+    for note in item.annotations or ():
+        note.attributes = admitted(note.attributes or {}, content, note.name)
+    if item.content:
+        allowed = [each for each in item.content if each.kind in content]
+        item.content = [Content(each.kind, bounded(each.value)) for each in allowed] or None
 
 
 def _decode(trace: object) -> RunTrace[int]:
@@ -47,6 +57,7 @@ def _decode(trace: object) -> RunTrace[int]:
     try:
         encoded = _as_json(trace)
     except Exception as error:
+        reraise_if_hosts(error)
         message = f"cannot be written as JSON ({type(error).__name__})"
         raise BadRecord("", message, run_id=text(trace.get("runId"))) from None
     return from_json.decode_run(encoded)
@@ -62,27 +73,3 @@ def _as_json(trace: object) -> bytes:
 
 def _plain(value: object) -> object:
     return dict(value) if isinstance(value, Mapping) else text(value)
-
-
-def _copy_shared(
-    out: pb.RunTrace | pb.Span, source: RunTrace[int] | SpanRecord[int], content: Collection[str]
-) -> None:
-    out.kind, out.name, out.code = source.kind or "", source.name or "", source.code or ""
-    # A time out of range becomes 0, which the sidecar refuses by name.
-    out.started_at, out.ended_at = count(source.started_at) or 0, count(source.ended_at) or 0
-    out.status = STATUSES[source.status]
-    if source.model:
-        out.model, out.provider = source.model.model or "", source.model.provider or ""
-    if source.usage:
-        out.usage.MergeFrom(pb.Usage(**{k: count(n) for k, n in asdict(source.usage).items()}))
-    if source.cost and source.cost.amount is not None:
-        out.detail.cost.CopyFrom(pb.Cost(**asdict(source.cost)))
-    for key, value in admitted(source.attributes or {}, content):
-        fill(out.detail.attributes[key], value)
-    for note in source.annotations or ():
-        added = out.detail.annotations.add(name=note.name, timestamp=count(note.timestamp))
-        for key, value in admitted(note.attributes or {}, content, note.name):
-            fill(added.attributes[key], value)
-    for item in source.content or ():
-        if item.kind in content:
-            fill(out.detail.content.add(kind=item.kind).value, item.value)

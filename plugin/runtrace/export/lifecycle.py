@@ -1,87 +1,99 @@
-"""Sees every plugin of the process through forks and exits."""
+"""Shares exporters between the plugins of a process, and sees them through forks and the exit.
+
+No run's safety rests on an exit hook, since the spool has it. The hook only delivers it sooner.
+"""
 
 import atexit
 import os
-import signal
 import sys
-import threading
-import time
-from typing import Protocol
+from time import monotonic
+
+from runtrace.export.exporter import GOODBYE_SECONDS, SWEEP_SECONDS, Exporter, Settings
+from runtrace.export.transport import Connection
+from runtrace.recorder.host_safety import locked
+
+_FEW_EXPORTERS = 8
+_PATIENCE_SECONDS, _PATIENCE_IF_SPOOLED_SECONDS = 2, 1
+"""How long the exit waits for the sidecar's next answer."""
+_EXIT_SECONDS, _EXIT_IF_SWEPT_SECONDS = 10, 2
+
+_exporters: dict[Settings, Exporter] = {}
+_watches_worker_exit = False
 
 
-class Member(Protocol):
-    def after_fork_in_child(self) -> None: ...
-    def at_exit(self) -> None: ...
+def join(settings: Settings, user: object) -> Exporter:
+    """The exporter for these settings. It stays until `user` is removed or collected."""
+    with locked():
+        for key in [key for key, each in _exporters.items() if each.queue.is_closed]:
+            del _exporters[key]
+        if settings not in _exporters:
+            _exporters[settings] = Exporter(
+                settings, lambda: Connection(settings.target), _is_crowded
+            )
+        _exporters[settings].add_user(user)
+        return _exporters[settings]
 
 
-members: list[Member] = []
-_watched_pid = 0
-_signal_pipe = -1
-_HANDLER_SECONDS = 0.2
-
-
-def _after_fork_in_child() -> None:
-    if signal.getsignal(signal.SIGTERM) is _drain_then_die:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if (taken := signal.set_wakeup_fd(-1)) != _signal_pipe:
-            signal.set_wakeup_fd(taken)
-    for member in members:
-        member.after_fork_in_child()
-
-
-def _at_exit() -> None:
-    for member in list(members):
-        member.at_exit()
+def _is_crowded() -> bool:
+    return len(_exporters) > _FEW_EXPORTERS
 
 
 def watch_worker_exit() -> None:
-    """A `multiprocessing` worker skips `atexit`, and a pool ends its workers with SIGTERM."""
-    global _watched_pid
+    """A `multiprocessing` worker skips `atexit`, and has finalizers instead."""
+    global _watches_worker_exit
     process = sys.modules.get("multiprocessing.process")
-    if _watched_pid == os.getpid() or not (process and process.parent_process()):
-        return
-    _watched_pid = os.getpid()
-    from multiprocessing.util import Finalize
+    if not _watches_worker_exit and process and process.parent_process():
+        from multiprocessing.util import Finalize
 
-    Finalize(None, _at_exit, exitpriority=0)
-    if (
-        process.current_process().daemon
-        and threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-    ):
-        _catch_sigterm()
+        _watches_worker_exit = True
+        Finalize(None, _at_exit, exitpriority=0)
 
 
-def _catch_sigterm() -> None:
-    global _signal_pipe
-    reading, writing = os.pipe()
-    os.set_blocking(writing, False)
-    if (taken := signal.set_wakeup_fd(writing, warn_on_full_buffer=False)) != -1:
-        signal.set_wakeup_fd(taken)
-        return
-    _signal_pipe = writing
-    signal.signal(signal.SIGTERM, _drain_then_die)
-    threading.Thread(target=_stand_in, args=[reading], name="runtrace", daemon=True).start()
-
-
-def _drain_then_die(number: int, frame: object) -> None:
-    signal.signal(number, signal.SIG_DFL)
+def _at_exit() -> None:
+    """All exporters work at the same time, against the same deadlines."""
+    exporters = list(_exporters.values())
+    for exporter in exporters:
+        exporter.open_runs.abandon()
+    started_at = monotonic()
     try:
-        _at_exit()
-    finally:
-        signal.raise_signal(number)
+        for exporter in exporters:
+            exporter.hurry()
+        for exporter in exporters:
+            _drain(exporter, started_at)
+            exporter.sweep(started_at + SWEEP_SECONDS)
+    finally:  # An impatient Ctrl-C must not keep losses from being counted.
+        for exporter in exporters:
+            exporter.begin_closing()
+    deadline = monotonic() + GOODBYE_SECONDS
+    for exporter in exporters:
+        exporter.finish_closing(deadline)
 
 
-def _stand_in(signals: int) -> None:
-    """A handler cannot run while the main thread is stuck in native code. The worker must end."""
-    while numbers := os.read(signals, 64):
-        if signal.SIGTERM in numbers:
-            time.sleep(_HANDLER_SECONDS)
-            if signal.getsignal(signal.SIGTERM) is _drain_then_die:
-                try:
-                    _at_exit()
-                finally:
-                    os.kill(os.getpid(), signal.SIGKILL)
+def _drain(exporter: Exporter, started_at: float) -> None:
+    """Wait while runs get through. For what is safe on disk, one refusal ends the wait."""
+    delivery = exporter.delivery
+    with locked():
+        is_delivered = exporter.delivered(None)
+        is_safe = exporter.queue.is_safe() and delivery.save_losses()
+    patience = _PATIENCE_IF_SPOOLED_SECONDS if is_safe else _PATIENCE_SECONDS
+    limit = _EXIT_IF_SWEPT_SECONDS if is_safe and delivery.is_swept else _EXIT_SECONDS
+
+    def deadline() -> float:
+        return min(max(started_at, delivery.answered_at) + patience, started_at + limit)
+
+    def is_over() -> bool:
+        return is_delivered() or (is_safe and delivery.refused_at > started_at)
+
+    while not exporter.wait_until(is_over, deadline()) and monotonic() < deadline():
+        pass
+
+
+def _after_fork_in_child() -> None:
+    global _watches_worker_exit
+    _watches_worker_exit = False
+    for exporter in _exporters.values():
+        exporter.leave_to_parent_process()
+    _exporters.clear()
 
 
 atexit.register(_at_exit)

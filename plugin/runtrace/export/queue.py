@@ -1,40 +1,33 @@
-"""The bounded queue between a host and its sidecar.
+"""The bounded queue between a host and its sidecar. A record is a run, or a part of one.
 
 Invariants:
-- `put` never waits for the network.
+- `put` never waits for the network. When it returns, the record is in the spool if that works.
 - Every run that was put is exported, failed, dropped, queued or active, and only one of these.
-- A run counts against both bounds until it is settled. When either is reached, the newest run is
-  dropped.
-- A batch keeps its runs and its id across retries, so the sidecar counts its rejections once.
+- A record counts against the bounds until it is settled. Past them the newest is dropped, except
+  that the ending of a run that has sent parts always gets through, if need be without its spans.
+- A batch keeps its records and its id across retries, so the sidecar counts its rejections once.
+- Call every method with the lock.
 """
 
 import os
-import random
-import signal
-import threading
-from collections import Counter, deque
-from collections.abc import Callable
-from dataclasses import dataclass
-from time import monotonic
-from typing import NamedTuple, Protocol
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from runtrace.contract.limits import BATCH_BYTES, BATCH_RUNS, MAX_RUN_BYTES, MIB
-from runtrace.contract.logs import ThrottledLog, logger
-from runtrace.contract.refusals import Refused, TooLarge
+from runtrace.export.accounts import Account, Ledger, LostRun
+from runtrace.export.spool import OwnFile, Spool
+from runtrace.recorder.encode import without_spans
+from runtrace.recorder.parts import Encoded
 from runtrace.v1 import runtrace_pb2 as pb
 
-LINGER_SECONDS = 0.1
-HEARTBEAT_SECONDS = 9.5
-_FIRST_BACKOFF, _MAX_BACKOFF = 0.05, 1.0
-_GOODBYE_SECONDS = 0.5
-
-Item = tuple[str, bytes]
-
-
-class Link(Protocol):
-    def export(self, request: bytes) -> pb.ExportResponse: ...
-    def hang_up(self) -> None: ...
-    def close(self) -> None: ...
+_BATCH_BYTES = BATCH_BYTES * 7 // 8
+"""With its envelope, a batch passes a proxy that allows 1 MiB."""
+_PARTS_IN_MEMORY_BYTES = 2 * MIB
+"""While more than this is held, further parts wait only on disk."""
 
 
 @dataclass(frozen=True)
@@ -42,308 +35,239 @@ class Limits:
     max_queued: int
     max_queued_bytes: int
     concurrency: int
-    retained_failures: int
 
 
-class Failure(NamedTuple):
-    run_id: str
-    outcome: str
-    reason: str
-    message: str
+class OnDisk(Struct, gc=False):
+    offset: int
+    digest: int
 
 
-@dataclass(frozen=True)
-class Stats:
-    """Counts of runs. `exported` means that the sidecar has the run on disk."""
+class Entry(Struct, gc=False):
+    encoded: Encoded
+    account: Account
+    number: int
+    size: int
+    file: OwnFile | None
+    only_on_disk: OnDisk | None = None
 
-    exported: int
-    failed: int
-    dropped: int
-    queued: int
-    active: int
-    failures: tuple[Failure, ...]
-    open_runs: int
-    errors: int
-    """Faults of the plugin or an adapter that were kept from the host."""
+    @property
+    def is_safe(self) -> bool:
+        """All of it would outlive the host."""
+        return self.file is not None and self.encoded.message is self.encoded.for_disk
+
+    def read(self) -> bytes | None:
+        """None if a sweeper has sent it and deleted its file, and empty if it is damaged."""
+        if not (self.file and self.only_on_disk):
+            return self.encoded.message
+        try:
+            with self.file.path.open("rb") as stream:
+                stream.seek(self.only_on_disk.offset)
+                message = stream.read(self.size)
+        except FileNotFoundError:
+            return None
+        return message if hash(message) == self.only_on_disk.digest else b""
+
+
+@dataclass(eq=False)
+class Batch:
+    entries: list[Entry]
+    id: str = field(default_factory=lambda: os.urandom(12).hex())
+    is_active: bool = True
 
 
 class ExportQueue:
-    def __init__(
-        self,
-        limits: Limits,
-        service: str,
-        connect: Callable[[], Link],
-        open_runs: Callable[[], int],
-    ) -> None:
+    def __init__(self, limits: Limits, spool: Spool | None, ledger: Ledger) -> None:
+        self.last_number = self.held_records = 0
+        self.is_closed = False
         self._limits = limits
-        self._service = service
-        self._open_runs = open_runs
-        self.links = [connect() for _ in range(limits.concurrency)]
-        self._instance = os.urandom(12).hex()
-        self._log = ThrottledLog()
-        # Re-entrant: a finalizer or a signal handler can end a run while its thread holds this.
-        self._lock = threading.RLock()
-        self._work = threading.Condition(self._lock)
-        self._hurry = threading.Condition(self._lock)
-        self._settled = threading.Condition(self._lock)
-        self._workers: list[threading.Thread] = []
-
-        self._waiting = deque[Item]()
-        self._waiting_bytes = self._held = self._held_bytes = self._active = 0
-        self._exported = self._errors = self._lost_at_last_flush = 0
-        self._outcomes = Counter[str]()
-        self._own_losses = Counter[tuple[str, str]]()
-        self._failures = deque[Failure](maxlen=limits.retained_failures)
-
-        self._born_at = monotonic()
-        self._send_at = self._born_at + HEARTBEAT_SECONDS
-        self._news = self._news_told = self._news_heard = 0
-        self._flushing = 0
-        self._in_contact = False
-        self._closed = False
-
-    def start(self) -> None:
-        with self._lock:
-            while len(self._workers) < len(self.links) and not self._closed:
-                link = self.links[len(self._workers)]
-                worker = threading.Thread(
-                    target=self._run, args=[link], name="runtrace", daemon=True
-                )
-                worker.start()
-                self._workers.append(worker)
+        self._spool = spool
+        self._ledger = ledger
+        self._waiting = deque[Entry]()
+        self._batches: list[Batch] = []
+        self._held_runs = self._held_bytes = self._waiting_bytes = 0
+        # Half of a small queue is a batch too: lingering must not be what fills the queue.
+        self._full_batch_records = min(BATCH_RUNS, limits.max_queued / 2)
+        self._full_batch_bytes = min(_BATCH_BYTES, limits.max_queued_bytes / 2)
 
     # The host's side
 
-    def put(self, run_id: str, encoded: bytes) -> None:
-        size, limits = len(encoded), self._limits
-        with self._lock:
-            if self._closed:
-                loss = ("dropped", "shutdown", "it ended after shutdown")
-            elif size > MAX_RUN_BYTES or size > limits.max_queued_bytes:
-                loss = ("failed", "too_large", f"it takes {size / MIB:.1f} MiB")
-            elif (
-                self._held >= limits.max_queued or self._held_bytes + size > limits.max_queued_bytes
-            ):
-                loss = ("dropped", "queue_full", "the queue is full; is the sidecar keeping up?")
-            else:
-                self._waiting.append((run_id, encoded))
-                self._waiting_bytes += size
-                self._held_bytes += size
-                self._held += 1
-                if len(self._waiting) == 1:
-                    self._send_soon()
-                elif self._batch_is_ready():
-                    self._work.notify()
-                return
-        self.lose(Failure(run_id, *loss))
-
-    def lose(self, failure: Failure) -> None:
-        """Count a run that will not be exported."""
-        self._settle([], [failure], reported=True)
-
-    def fault(self, description: str) -> None:
-        with self._lock:
-            self._errors += 1
-            self._have_news()
-        self._log.warn("fault", f"runtrace: kept an error from the host: {description}")
-
-    def stats(self) -> Stats:
-        with self._lock:
-            return Stats(
-                self._exported,
-                self._outcomes["failed"],
-                self._outcomes["dropped"],
-                self._held - self._active,
-                self._active,
-                tuple(self._failures),
-                self._open_runs(),
-                self._errors,
-            )
-
-    def wait(self, timeout: float | None) -> bool:
-        """Send at once, and wait until the sidecar has every run and knows of every loss."""
-        with self._lock:
-            self._flushing += 1
-            self._work.notify_all()
-            self._hurry.notify_all()
-            try:
-                return self._settled.wait_for(
-                    lambda: self._closed or not (self._held or self._news_heard < self._news),
-                    timeout and min(timeout, threading.TIMEOUT_MAX),
-                )
-            finally:
-                self._flushing -= 1
-
-    def flush(self, timeout: float | None) -> bool:
-        self.wait(timeout)
-        with self._lock:
-            lost, self._lost_at_last_flush = self._lost_at_last_flush, self._outcomes.total()
-            return not self._held and lost == self._lost_at_last_flush
-
-    def close(self) -> None:
-        """Give up on what is left, and tell the sidecar or, failing that, the log."""
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-            if left := self._held:
-                self._outcomes["dropped"] += left
-                self._own_losses["dropped", "shutdown"] += left
-                self._failures.append(
-                    Failure("", "dropped", "shutdown", f"{left} run(s) were left")
-                )
-                self._news += 1
-            self._waiting.clear()
-            self._waiting_bytes = self._held = self._held_bytes = self._active = 0
-            for condition in (self._work, self._hurry, self._settled):
-                condition.notify_all()
-        for link in self.links if left else ():
-            link.hang_up()
-        deadline = monotonic() + _GOODBYE_SECONDS
-        for worker, link in zip(self._workers, self.links, strict=False):
-            if worker is not threading.current_thread():
-                worker.join(max(0, deadline - monotonic()))
-                link.hang_up()
-        if self._news_heard < self._news and self._own_losses:
-            losses = ", ".join(f"{n} {o} ({why})" for (o, why), n in self._own_losses.items())
-            logger.warning("runtrace: the sidecar has not heard of all lost runs: %s", losses)
-
-    def _have_news(self) -> None:
-        self._news += 1
-        self._send_soon()
-
-    def _send_soon(self) -> None:
-        if (soon := monotonic() + LINGER_SECONDS) < self._send_at:
-            self._send_at = soon
-            self._work.notify()
-
-    def _batch_is_ready(self) -> bool:
-        # Half of a small queue is a batch too: lingering must not be what fills the queue.
-        runs = min(BATCH_RUNS, self._limits.max_queued / 2)
-        size = min(BATCH_BYTES, self._limits.max_queued_bytes / 2)
-        return len(self._waiting) >= runs or self._waiting_bytes >= size
-
-    # The workers' side
-
-    def _run(self, link: Link) -> None:
-        if hasattr(signal, "pthread_sigmask"):  # A host may have SIGPIPE set to kill it.
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
-        while (batch := self._next_batch()) is not None:
-            self._deliver(link, batch)
-        if link is self.links[0] and (self._in_contact or self._news_heard < self._news):
-            link.close()  # The goodbye has one try, and an idle connection may have died.
-            self._attempt(link, [], "")
-        link.close()
-
-    def _next_batch(self) -> list[Item] | None:
-        """Wait until something should be sent. An empty batch carries only the report."""
-        with self._lock:
-            while not self._closed:
-                pause = self._send_at - monotonic()
-                hurried = self._flushing and (self._waiting or self._news_told < self._news)
-                if pause <= 0 or hurried or self._batch_is_ready():
-                    return self._take()
-                self._work.wait(pause)
+    def put(self, encoded: Encoded, account: Account, is_sidecar_away: bool) -> Entry | None:
+        """None if it was lost, or had been put before."""
+        if encoded.is_taken:
             return None
+        size, limits, spool = len(encoded.for_disk), self._limits, self._spool
+        if encoded.problem:
+            return self._refuse(encoded, account, "invalid", encoded.problem)
+        if size > MAX_RUN_BYTES or size > limits.max_queued_bytes:
+            return self._refuse(encoded, account, "too_large", f"it takes {size / MIB:.1f} MiB")
+        has_no_place = encoded.is_run and self._held_runs >= limits.max_queued
+        if has_no_place or self._held_bytes + size > limits.max_queued_bytes:
+            message = "the queue is full; is the sidecar keeping up?"
+            return self._refuse(encoded, account, "queue_full", message)
+        file = spool.append(encoded.for_disk) if spool else None
+        if not file and self.is_closed:
+            return self._refuse(encoded, account, "shutdown", "it ended after shutdown")
+        if spool and spool.problem == "full" and is_sidecar_away:
+            message = "the spool is full, and the sidecar is away"
+            return self._refuse(encoded, account, "queue_full", message)
+        return self._add(encoded, account, file)
 
-    def _take(self) -> list[Item]:
-        batch: list[Item] = []
-        waiting, size = self._waiting, 0
-        while waiting and len(batch) < BATCH_RUNS:
-            if batch and size + len(waiting[0][1]) > BATCH_BYTES:
+    def _add(self, encoded: Encoded, account: Account, file: OwnFile | None) -> Entry:
+        size = len(encoded.for_disk)
+        entry = Entry(encoded, account, self.last_number + 1, size, file)
+        if not encoded.is_run and self._held_bytes > _PARTS_IN_MEMORY_BYTES:
+            _leave_on_disk(entry)
+        # No call until the last line, so that a signal handler finds all of this done or none.
+        encoded.is_taken = encoded.is_queued = True
+        account.held_records += 1
+        account.held_runs += encoded.is_run
+        if file:
+            file.unacknowledged += 1
+        if not self.is_closed:
+            self.last_number += 1
+            self.held_records += 1
+            self._held_runs += encoded.is_run
+            self._held_bytes += size
+            self._waiting_bytes += size
+            self._waiting.append(entry)
+        return entry
+
+    def _refuse(self, encoded: Encoded, account: Account, reason: str, why: str) -> Entry | None:
+        if not (encoded.follows_parts and encoded.for_disk and reason != "shutdown"):
+            self._ledger.lose(encoded, account, reason, why)
+            return None
+        message = without_spans(encoded.for_disk)
+        file = self._spool.append(message, past_limit=True) if self._spool else None
+        if self.is_closed and not file:
+            return self._refuse(encoded, account, "shutdown", "it ended after shutdown")
+        spans = replace(encoded, is_run=False, spans=encoded.spans - 1)
+        encoded.message = encoded.for_disk = message
+        encoded.spans, encoded.follows_parts = 1, False
+        entry = self._add(encoded, account, file)
+        if spans.spans:
+            self._ledger.lose(spans, account, reason, why)
+        return entry
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    @property
+    def has_full_batch(self) -> bool:
+        is_long = len(self._waiting) >= self._full_batch_records
+        return is_long or self._waiting_bytes >= self._full_batch_bytes
+
+    def holds(self, account: Account | None, up_to: int) -> bool:
+        """Whether a record with this number or a lower one may be unacknowledged."""
+        if account and (self.is_closed or not account.held_records):
+            return account.held_records > 0
+        if self._waiting and self._waiting[0].number <= up_to:
+            return True
+        return any(batch.entries[0].number <= up_to for batch in self._batches)
+
+    def is_safe(self) -> bool:
+        return all(entry.is_safe for entry in self._entries())
+
+    def active_runs(self, account: Account) -> int:
+        active = (entry for batch in self._batches if batch.is_active for entry in batch.entries)
+        return sum(entry.encoded.is_run for entry in active if entry.account is account)
+
+    def _entries(self) -> Iterator[Entry]:
+        for batch in self._batches:
+            yield from batch.entries
+        yield from self._waiting
+
+    # The exporter's side
+
+    def take_retry(self) -> Batch | None:
+        for batch in self._batches:
+            if not batch.is_active:
+                batch.is_active = True
+                return batch
+        return None
+
+    @property
+    def has_retry(self) -> bool:
+        return not all(batch.is_active for batch in self._batches)
+
+    def take(self) -> Batch:
+        """An empty one carries only the report."""
+        batch, waiting, size = Batch([]), self._waiting, 0
+        while waiting and len(batch.entries) < BATCH_RUNS:
+            size += len(waiting[0].encoded.message) or waiting[0].size
+            if batch.entries and size > _BATCH_BYTES:
                 break
-            batch.append(waiting.popleft())
-            size += len(batch[-1][1])
-        self._waiting_bytes -= size
-        self._news_told = self._news
-        if waiting:
-            self._work.notify()
-        else:
-            self._send_at = monotonic() + HEARTBEAT_SECONDS
+            self._waiting_bytes -= waiting[0].size
+            batch.entries.append(waiting.popleft())
+        if batch.entries:
+            self._batches.append(batch)
         return batch
 
-    def _deliver(self, link: Link, batch: list[Item]) -> None:
-        batch_id, backoff = os.urandom(12).hex(), _FIRST_BACKOFF
-        while not self._closed and (refusal := self._attempt(link, batch, batch_id)):
-            if isinstance(refusal, TooLarge) and len(batch) > 1:
-                self._deliver(link, batch[: len(batch) // 2])
-                return self._deliver(link, batch[len(batch) // 2 :])
-            if isinstance(refusal, TooLarge) and batch:
-                failure = Failure(batch[0][0], "failed", "too_large", str(refusal))
-                self._settle(batch, [failure], reported=True)
-                return None
-            if not batch and self._news_heard >= self._news:
-                return None  # Only a heartbeat, and the next one will do.
-            if backoff >= _MAX_BACKOFF or refusal.reason == "unauthorized":
-                self._log.warn(refusal.reason, f"runtrace: {refusal}. Runs wait in the queue")
-            with self._lock:
-                if not self._closed:
-                    self._hurry.wait(backoff * random.uniform(0.5, 1))
-                if not batch:
-                    batch, batch_id = self._take(), os.urandom(12).hex()
-            backoff = min(2 * backoff, _MAX_BACKOFF)
-        return None
+    def split(self, batch: Batch, why: str) -> None:
+        """It was too large. A record that is too large alone has failed."""
+        entries, half = batch.entries, len(batch.entries) // 2
+        if half:
+            at = self._batches.index(batch)
+            halves = [Batch(each, is_active=False) for each in (entries[:half], entries[half:])]
+            self._batches[at : at + 1] = halves
+        else:
+            [entry] = entries
+            self.forget(batch, entry)
+            if bare := self._refuse(entry.encoded, entry.account, "too_large", why):
+                self._waiting_bytes -= bare.size
+                self._batches.append(Batch([self._waiting.pop()], is_active=False))
 
-    def _attempt(self, link: Link, batch: list[Item], batch_id: str) -> Refused | None:
-        with self._lock:
-            news, report = self._news, self._report()
-            self._active += 0 if self._closed else len(batch)
-        runs = [encoded for _, encoded in batch]
-        request = pb.ExportEnvelope(
-            runs=runs, service=self._service, batch_id=batch_id, report=report
-        )
-        try:
-            response = link.export(request.SerializeToString())
-        except Refused as refusal:
-            self._in_contact = False
-            return refusal
-        finally:
-            with self._lock:
-                self._active -= 0 if self._closed else len(batch)
-        self._in_contact = True
-        failures = [
-            Failure(each.run_id, "failed", each.reason, "; ".join(map(_describe, each.issues)))
-            for each in response.rejected
-        ]
-        self._settle(batch, failures, reported=False, heard=news)
-        return None
+    def forget(self, batch: Batch, entry: Entry) -> None:
+        self._release(entry)
+        batch.entries = [each for each in batch.entries if each is not entry]
+        if not batch.entries:
+            self._batches.remove(batch)
 
-    def _settle(
-        self, batch: list[Item], failures: list[Failure], *, reported: bool, heard: int = 0
-    ) -> None:
-        """The sidecar counts its own rejections, so those are not `reported` to it."""
-        with self._lock:
-            self._news_heard = max(self._news_heard, heard)
-            self._settled.notify_all()
-            if batch and self._closed:
-                return  # Already counted as dropped.
-            if batch:
-                self._held -= len(batch)
-                self._held_bytes -= sum([len(encoded) for _, encoded in batch])
-                self._exported += len(batch) - len(failures)
-            for failure in failures:
-                self._outcomes[failure.outcome] += 1
-                self._failures.append(failure)
-                if reported:
-                    self._own_losses[failure.outcome, failure.reason] += 1
-                    self._have_news()
-        # Outside the lock: the host's log may be slow, and the host needs the lock.
-        for _, outcome, reason, message in failures:
-            self._log.warn(reason, f"runtrace: a run was {outcome}: {message}")
+    def settle(self, batch: Batch, response: pb.ExportResponse) -> None:
+        """The sidecar has counted its own rejections, so they are not reported to it."""
+        self._batches.remove(batch)
+        rejections = {each.index: each for each in response.rejected}
+        for index, entry in enumerate(batch.entries):
+            self._release(entry)
+            encoded = entry.encoded
+            if rejection := rejections.get(index):
+                message = "; ".join(map(_describe, rejection.issues))
+                loss = LostRun(encoded.run_id, "failed", rejection.reason, message)
+                entry.account.lose(loss, encoded.is_run)
+                self._ledger.warn_of(loss, encoded.is_run)
+            else:
+                entry.account.exported += encoded.is_run
 
-    def _report(self) -> pb.Report:
-        return pb.Report(
-            instance=self._instance,
-            uptime_seconds=monotonic() - self._born_at,
-            closing=self._closed,
-            queued=len(self._waiting),
-            open_runs=self._open_runs(),
-            errors=self._errors,
-            losses=[
-                pb.Loss(outcome=outcome, stage="plugin", reason=reason, count=count)
-                for (outcome, reason), count in list(self._own_losses.items())
-            ],
-        )
+    def _release(self, entry: Entry) -> None:
+        self.held_records -= 1
+        self._held_runs -= entry.encoded.is_run
+        self._held_bytes -= entry.size
+        entry.account.held_records -= 1
+        entry.account.held_runs -= entry.encoded.is_run
+        if entry.file:
+            entry.file.unacknowledged -= 1
+
+    def close(self) -> int:
+        """Drop what the spool cannot take. The rest stays queued: returns how many runs that is."""
+        left = list(self._entries())
+        self.is_closed, self._batches, self._waiting = True, [], deque()
+        for entry in left:
+            if not entry.file and self._spool:
+                entry.file = self._spool.append(entry.encoded.for_disk)
+                if entry.file:
+                    entry.file.unacknowledged += 1
+            if not entry.file:
+                self._release(entry)
+                self._ledger.lose(entry.encoded, entry.account, "shutdown", "it was left unsent")
+        spooled = self._held_runs
+        self.held_records = self._held_runs = self._held_bytes = self._waiting_bytes = 0
+        return spooled
+
+
+def _leave_on_disk(entry: Entry) -> None:
+    if entry.file and entry.is_safe:
+        entry.only_on_disk = OnDisk(entry.file.size - entry.size, hash(entry.encoded.message))
+        entry.encoded = replace(entry.encoded, message=b"", for_disk=b"")
 
 
 def _describe(issue: pb.Issue) -> str:

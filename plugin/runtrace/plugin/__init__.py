@@ -1,6 +1,6 @@
 """What a host imports. Nothing here imports the sidecar's code."""
 
-from runtrace.export.queue import Stats
+from runtrace.export.accounts import Stats
 from runtrace.plugin.core import Plugin
 from runtrace.recorder.spans import Run, Span
 

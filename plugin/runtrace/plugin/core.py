@@ -3,14 +3,17 @@
 import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 from runtrace.contract.addresses import DEFAULT_GRPC
 from runtrace.contract.content import content_kinds
 from runtrace.contract.limits import MIB
-from runtrace.export.queue import Limits, Stats
+from runtrace.export.accounts import Stats
+from runtrace.export.exporter import Settings
+from runtrace.export.hub import Hub
+from runtrace.export.queue import Limits
 from runtrace.export.transport import Target
-from runtrace.plugin.hub import Hub
 from runtrace.plugin.recording import Recorder, surroundings
 from runtrace.recorder.lineage import NO_LABELS, Labels, Session
 from runtrace.recorder.spans import Run, Span
@@ -30,8 +33,10 @@ class Plugin:
         token: The sidecar's --token. Default: RUNTRACE_TOKEN.
         ca_file: A PEM file to verify the sidecar with; turns TLS on. Default: RUNTRACE_CA_FILE.
         content: The kinds of content that may leave the host, or True for all.
+        spool_dir: Where ended runs wait on disk, or False for nowhere. Default:
+            RUNTRACE_SPOOL_DIR, else the folder that the sidecar sweeps by default.
         max_queued: How many unsent runs are held. Past it, the newest is dropped and counted.
-        max_queued_bytes: The same bound in encoded bytes.
+        max_queued_bytes: The same bound in encoded bytes. It bounds the spool too.
         concurrency: How many calls to the sidecar may be in flight.
         timeout: The deadline of each call, in seconds. A call that misses it is tried again.
         retained_failures: How many of the latest losses `stats().failures` keeps.
@@ -45,6 +50,7 @@ class Plugin:
         token: str | None = None,
         ca_file: str | None = None,
         content: bool | str | Iterable[str] = False,
+        spool_dir: str | os.PathLike[str] | bool | None = None,
         max_queued: int = 100_000,
         max_queued_bytes: int = 64 * MIB,
         concurrency: int = 2,
@@ -63,13 +69,19 @@ class Plugin:
             (token or env("RUNTRACE_TOKEN", "")).strip(),
             ca_file or env("RUNTRACE_CA_FILE"),
         )
-        self._hub = Hub(
+        if spool_dir in (None, ""):
+            named = env("RUNTRACE_SPOOL_DIR", "").strip()
+            spool_dir = named.lower() != "false" and (named or True)
+        folder = target.prepare()
+        settings = Settings(
             target,
-            Limits(max_queued, max_queued_bytes, concurrency, retained_failures),
             text(service or env("OTEL_SERVICE_NAME")),
-            content_kinds(content),
-            enabled=env("RUNTRACE_DISABLED", "").strip().lower() != "true",
+            Limits(max_queued, max_queued_bytes, concurrency),
+            spool_name=folder if spool_dir else "",
+            spool_root=None if isinstance(spool_dir, bool | None) else Path(spool_dir).absolute(),
         )
+        enabled = env("RUNTRACE_DISABLED", "").strip().lower() != "true"
+        self._hub = Hub(settings, content_kinds(content), retained_failures, enabled)
 
     @cached_property
     def recorder(self) -> Recorder:
@@ -144,9 +156,10 @@ class Plugin:
     def flush(self, timeout: float | None = 5) -> bool:
         """Send at once, and wait at most `timeout` seconds.
 
-        True only if nothing is left and nothing was lost since the last flush.
+        True only if all that ended before the call has arrived, and nothing was lost since the
+        last flush.
         """
-        return self._hub.queue.flush(timeout)
+        return self._hub.flush(timeout)
 
     async def aflush(self, timeout: float | None = 5) -> bool:  # noqa: ASYNC109
         """`flush` for asyncio: the event loop keeps running meanwhile."""
@@ -160,14 +173,14 @@ class Plugin:
         return await flushed
 
     def shutdown(self, timeout: float | None = 5) -> bool:
-        """Cancel open runs, flush, and stop. What is left then is dropped, and logged.
+        """Cancel open runs, flush, and stop. What is left stays in the spool, or is dropped.
 
         The interpreter's exit does this too.
         """
         return self._hub.shutdown(timeout)
 
     def stats(self) -> Stats:
-        return self._hub.queue.stats()
+        return self._hub.stats()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # Frameworks copy the configs and agents that hold a plugin.

@@ -66,6 +66,7 @@ class _Work(Work):
 
 class _Handler(Adapter, GraphCallbackHandler):
     run_inline = True  # Otherwise each async callback costs a trip to a thread.
+    raise_error = True  # Our hooks raise only what is the host's, such as its timeout.
     tracker: Tracker[_Work]
 
     def hook_in(self) -> None:

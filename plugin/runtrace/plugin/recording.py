@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from runtrace.plugin.hub import Hub
+from runtrace.export.hub import Hub
 from runtrace.recorder import context
 from runtrace.recorder.lineage import NO_LABELS, Labelled, Labels, Place, ambient_traceparent
 from runtrace.recorder.parents import choose_parent
@@ -55,7 +55,7 @@ class Recorder:
 
     def drain(self, timeout: float) -> None:
         """Wait for the queue. The host's next `flush` still hears of any loss."""
-        self._hub.queue.wait(timeout)
+        self._hub.wait(timeout)
 
     def observed_run(
         self,

@@ -8,7 +8,7 @@ a block is tied to the generator's frame, and counts only while that frame is no
 import contextlib
 import sys
 from contextvars import ContextVar
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Self
 
 from runtrace.recorder.frames import is_working
@@ -28,19 +28,31 @@ class Scope:
     _was_entered = False
 
     def __enter__(self, depth: int = 1) -> Self:
-        if self._was_entered:  # It keeps its first place, or the chain of scopes could loop.
+        try:
+            if self._was_entered:  # It keeps its first place, or the chain of scopes could loop.
+                _entered.set(self)
+                return self
+            self._was_entered = True
+            outer = self._previous = _entered.get()
+            if _in_generators or (outer and outer._in_generator):
+                outer = current()
+            self.outer = outer
+            frame = sys._getframe(depth)
+            if frame.f_code.co_flags & _GENERATOR_FLAGS or frame.f_globals is _CONTEXTLIB:
+                self._tie_to_generator(frame)
             _entered.set(self)
-            return self
-        self._was_entered = True
-        outer = self._previous = _entered.get()
-        if _in_generators or (outer and outer._in_generator):
-            outer = current()
-        self.outer = outer
-        frame = sys._getframe(depth)
-        if frame.f_code.co_flags & _GENERATOR_FLAGS or frame.f_globals is _CONTEXTLIB:
-            self._tie_to_generator(frame)
-        _entered.set(self)
+        except BaseException as interruption:  # The block will never run, so nothing else ends it.
+            self.__exit__(type(interruption), interruption, None)
+            raise
         return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.leave()
 
     def _tie_to_generator(self, frame: FrameType | None) -> None:
         # @contextmanager and ExitStack leave a block open on purpose, for their caller.
@@ -54,10 +66,11 @@ class Scope:
         """While set aside, an open block encloses nothing, like a generator's at a `yield`."""
         self._in_generator = aside
 
-    def leave(self) -> None:
+    def leave(self, unwinding: bool = False) -> None:
+        """An exception that is `unwinding` may have kept inner blocks from being left."""
         # The block may be left from another task, whose context is not ours to change.
         top = _entered.get()
-        while top is not self and top and top._in_generator:
+        while top is not self and top and (unwinding or top._in_generator):
             top = top.outer
         if top is self:
             _entered.set(self._previous)
@@ -68,6 +81,10 @@ class Scope:
                 _in_generators[frame] = self.outer
             else:
                 _in_generators.pop(frame, None)
+        # A task that outlives this block learns nothing from more of its kind, and a job that
+        # schedules its next round inside one must not keep every earlier round alive.
+        while type(outer := self.outer) is type(self) and outer and not self._in_generator:
+            self.outer = outer.outer
 
 
 def current() -> Scope | None:

@@ -1,59 +1,33 @@
 """Runs and spans, as a host records them.
 
-Starting and ending a span only sets a few fields. The run encodes all its spans when it ends,
-and any value that does not fit is mended then. No method raises.
+Starting and ending a span only sets a few fields, and takes no lock. A run holds its spans until
+they are sent (see `parts`), and any value that does not fit is mended then. No method raises.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+import os
 from itertools import count
 from time import time_ns
 from types import TracebackType
-from typing import Concatenate, Literal, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Literal
 
-from msgspec.structs import astuple
-
-from runtrace.contract.limits import MAX_RUN_SPANS
-from runtrace.contract.model import Usage
-from runtrace.recorder import values
-from runtrace.recorder.context import Scope, current
+from runtrace.contract import ids
+from runtrace.contract.content import CODE
+from runtrace.contract.model import Cost, Link, Usage
+from runtrace.recorder import totals
+from runtrace.recorder.context import current
+from runtrace.recorder.described import Described, contained
+from runtrace.recorder.host_safety import locked
 from runtrace.recorder.lineage import Labels, Place
-from runtrace.recorder.values import STATUSES, fill, text
-from runtrace.v1 import runtrace_pb2 as pb
+from runtrace.recorder.sink import Sink
+from runtrace.recorder.values import text
+
+if TYPE_CHECKING:
+    from runtrace.recorder.parts import Handover
 
 Status = Literal["completed", "failed", "cancelled", "paused"]
-P = ParamSpec("P")
-S = TypeVar("S", bound="Span")
 
-_MAX_ANNOTATIONS = 10_000
-
-
-class Sink(Protocol):
-    """What runs need of their plugin."""
-
-    content: frozenset[str]
-
-    def start(self, name: str, kind: str, parent: Place) -> "Run": ...
-    def finish(self, run: "Run") -> None: ...
-    def fault(self, error: Exception) -> None: ...
-
-
-class Cut(NamedTuple):
-    """How much of a span went with its run, which ended first."""
-
-    at: int
-    usage: Usage | None
-
-
-def _contained(method: Callable[Concatenate[S, P], None]) -> Callable[Concatenate[S, P], None]:
-    @functools.wraps(method)
-    def contained(span: S, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        try:
-            method(span, *args, **kwargs)
-        except Exception as error:
-            span._run._sink.fault(error)
-
-    return contained
+PART_SPANS = 1000
+"""When a run holds this many, those that have ended go at once."""
 
 
 def outcome_of(error: BaseException) -> tuple[Status, str]:
@@ -65,48 +39,39 @@ def outcome_of(error: BaseException) -> tuple[Status, str]:
     return ("failed", name) if failed else ("cancelled", "")
 
 
-def _increase(now: Usage, sent: Usage) -> Usage:
-    pairs = zip(astuple(now), astuple(sent), strict=True)
-    return Usage(*(total and max(total - (part or 0), 0) for total, part in pairs))
+def _random_id() -> str:
+    """For what comes after a run's end, when a forked child may be adding spans too."""
+    return f".{os.urandom(8).hex()}"
 
 
-class Span(Scope):
+class Span(Described):
     """A piece of work. It starts when it is made, and ends with its `with` block or `end()`."""
 
-    _run: "Run"
-    # Defaults live on the class, so that a span pays only for the fields that it uses.
-    _ended_at = 0
     _status: Status = "completed"
     _code = _model = _provider = _call_id = ""
-    _usage: Usage | None = None
-    _first_chunk = 0.0
-    _detail: pb.Detail | None = None
-    _cut: Cut | None = None
-    _ends_its_run = False
+    _is_addendum = False
+    _addendum_id = ""
+    _keeps_id = False
+    """Its id has been handed out."""
+    _sent_for_child = ""
+    """The `childRunId` whose id it was sent under, instead of its own."""
 
     def __init__(self, above: "Span", kind: str, name: str, started_at: int = 0) -> None:
         run = self._run = above._run
         if above is run and (scope := current()) is not run and isinstance(scope, Span):
             above = scope if scope._run is run else run
-        number = next(run._span_numbers)
-        own_id = self._id = f".{number}"
-        self._parent_id = "" if above is run else above._id
+        if len(run._spans) >= run._pile_limit:
+            run._sink.send(run)
+        is_late = run._ended_at
+        own_id = self._id = _random_id() if is_late else f".{next(run._span_numbers)}"
+        self._parent_id = "" if above is run or above._sent_for_child else above._id
         self._kind = kind
         self._name = name
         self._started_at = started_at or time_ns()
         run._spans[own_id] = self
-        if run._ended_at or number > MAX_RUN_SPANS:
-            self._move_to_continuation(above)
-
-    def _move_to_continuation(self, above: "Span") -> None:
-        """The run is over or full, so this span gets a small child run of its own."""
-        run = self._run
-        if not run._spans.pop(self._id, None):
-            return  # The run ended at this very moment, and took the span with it.
-        self._run = run._sink.start(run._name, "continuation", above.place())
-        self._run._started_at = self._started_at
-        self._id, self._parent_id, self._ends_its_run = ".0", "", True
-        self._run._spans[self._id] = self
+        run._has_changed = True
+        if run._ended_at:
+            run._sink.follow(run)
 
     def __exit__(
         self,
@@ -114,11 +79,17 @@ class Span(Scope):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.leave()
-        if error is None:
-            self.end()
-        else:
+        try:
+            if error is None:
+                self.leave()
+                self.end()
+            else:
+                self.leave(unwinding=True)
+                self.end(error=error)
+        except BaseException:  # From a signal handler, which must not leave it open.
+            self.leave()
             self.end(error=error)
+            raise
 
     # What it is so far. Times are Unix nanoseconds.
 
@@ -143,10 +114,6 @@ class Span(Scope):
     @property
     def ended(self) -> bool:
         return self._ended_at != 0
-
-    def wants(self, kind: str) -> bool:
-        """Whether the plugin allows this kind of content. Ask before you build any."""
-        return kind in self._run._sink.content
 
     # Starting work inside this span, now or at `started_at`
 
@@ -219,113 +186,26 @@ class Span(Scope):
         if status is not None:
             self._status = status
         if code is not None:
-            self._code = code
-
-    def response(
-        self,
-        *,
-        model: str | None = None,
-        id: str | None = None,
-        finish_reasons: Sequence[str] | None = None,
-    ) -> None:
-        """Describe a model's answer. `model` is the one that answered."""
-        self.set(responseModel=model, responseId=id, finishReasons=finish_reasons)
-
-    def usage(
-        self,
-        *,
-        input_tokens: int | None = None,
-        output_tokens: int | None = None,
-        cache_read_tokens: int | None = None,
-        cache_write_tokens: int | None = None,
-        reasoning_tokens: int | None = None,
-    ) -> None:
-        """Input includes cache reads and writes, and output includes reasoning.
-
-        Leave out what was not reported. A later call replaces an earlier one.
-        """
-        counts = Usage(
-            input_tokens=input_tokens,
-            output_tokens=output_tokens,
-            cache_read_tokens=cache_read_tokens,
-            cache_write_tokens=cache_write_tokens,
-            reasoning_tokens=reasoning_tokens,
-        )
-        if self._ended_at and self._run._ended_at:  # All else about it has been sent.
-            self._cut, self._usage = Cut(self._ended_at, self._usage), counts
-            self._end_late()
-        else:
-            self._usage = counts
-
-    @_contained
-    def cost(self, amount: float, currency: str = "USD") -> None:
-        self._details().cost.CopyFrom(pb.Cost(amount=float(amount), currency=text(currency)))
-
-    def first_chunk(self) -> None:
-        """Note that a streamed model call has begun to answer. Only the first call counts."""
-        self._first_chunk = self._first_chunk or max(time_ns() - self._started_at, 1) / 1e9
-
-    @_contained
-    def set(self, /, **attributes: object) -> None:
-        """Add attributes. Only known metadata and what the sidecar allows is exported."""
-        target = self._details().attributes
-        for key, value in values.admitted(attributes, self._run._sink.content):
-            fill(target[key], value)
-
-    @_contained
-    def annotate(self, name: str, /, **attributes: object) -> None:
-        """Note something that happened just now. It becomes a span event."""
-        notes = self._details().annotations
-        if len(notes) >= _MAX_ANNOTATIONS:
-            raise OverflowError
-        target = notes.add(name=text(name), timestamp=time_ns()).attributes
-        for key, value in values.admitted(attributes, self._run._sink.content, name):
-            fill(target[key], value)
-
-    @_contained
-    def content(self, kind: str, value: object) -> None:
-        """Attach a prompt or an output. It is not even read unless the plugin allows the kind."""
-        if kind in self._run._sink.content:
-            fill(self._details().content.add(kind=kind).value, value)
-
-    def compacted(
-        self,
-        *,
-        tokens_before: int | None = None,
-        tokens_after: int | None = None,
-        removed_messages: int | None = None,
-    ) -> None:
-        """Note that the run's context was compacted. Leave out the sizes that you do not know."""
-        run = self._run
-        late = run._sink.start(run._name, "continuation", self.place()) if run._ended_at else None
-        (late or run).annotate(
-            "context.compacted",
-            estimatedTokens=tokens_before,
-            compactedTokens=tokens_after,
-            removedMessages=removed_messages,
-        )
-        if late:
-            late.end()
-
-    def approval(self, tool: str, decision: str, *, call_id: str | None = None) -> None:
-        """Note what was decided about a tool call, such as "approved" or "rejected"."""
-        self.annotate("approval.resolved", toolName=tool, decision=decision, toolCallId=call_id)
-
-    def _details(self) -> pb.Detail:
-        if self._detail is None:
-            self._detail = pb.Detail()
-        return self._detail
+            self._note_code(code)
+        self._run._has_changed = True
 
     # Ending it
 
     def pause(self, reason: str = "approval") -> None:
-        """End as `paused`. Resume with `plugin.run(name, resumes=saved)`; see `context`."""
+        """End as `paused`. Resume with `plugin.run(name, resumes=saved)`; see `context`.
+
+        Text that is not like a code is content, of the kind `pause.reason`.
+        """
         self.annotate("run.paused", reason=reason)
         self._status = "paused"
 
     def fail(self, code: str = "") -> None:
-        """End as `failed` although nothing is raised. `code` is a short cause, not a message."""
-        self._status, self._code = "failed", code
+        """End as `failed` although nothing is raised. `code` is a short cause, such as "timeout".
+
+        Text that is not like a code is content, of the kind `error.message`.
+        """
+        self._status, self._code = "failed", ""
+        self._note_code(code)
 
     def end(
         self,
@@ -343,12 +223,24 @@ class Span(Scope):
         if status is not None:
             self._status = status
         if code is not None:
-            self._code = code
+            self._note_code(code)
         self._ended_at = ended_at or time_ns()
-        if self._cut or self._ends_its_run:
-            self._end_late()
+        try:
+            if self._run._ended_at:
+                self._end_after_run()
+        except BaseException:  # From a signal handler, which may be about to end the process.
+            self._run._sink.send(self._run)
+            raise
 
-    @_contained
+    @contained
+    def _note_code(self, code: object) -> None:
+        said = text(code)
+        if not said or CODE.fullmatch(said):
+            self._code = said
+        else:
+            self.content("error.message", code)
+
+    @contained
     def _note_error(self, error: BaseException) -> None:
         # Code that pauses often raises to unwind; that is no failure.
         if self._status != "paused":
@@ -356,19 +248,31 @@ class Span(Scope):
         if self._status == "failed" and "error.message" in self._run._sink.content:
             self.content("error.message", str(error))
 
-    @_contained
-    def _end_late(self) -> None:
-        if not self._cut:
-            return self._run.end()
-        if self._status == "cancelled" and self._usage is self._cut.usage:
-            return None
-        # The part up to the run's end has been sent. Send the rest, so that no token is lost.
-        rest = Span(self, self._kind, self._name)
-        rest._started_at = rest._run._started_at = self._cut.at
-        rest._model, rest._provider, rest._call_id = self._model, self._provider, self._call_id
-        rest._detail = self._detail if self._ended_at != self._cut.at else None
-        rest._usage = self._usage and _increase(self._usage, self._cut.usage or Usage())
-        return rest.end(self._status, self._code)
+    @contained
+    def _end_after_run(self) -> None:
+        run = self._run
+        with locked():
+            is_as_sent = self._status == run._status_of_cut_spans() and not self._code
+            has_news = not is_as_sent or run._status == "completed"
+            if self._cut_at and (has_news or self._addendum_id in run._spans):
+                rest = self._addendum()
+                rest._started_at, rest._ended_at = self._cut_at, self._ended_at
+                rest._status, rest._code = self._status, self._code
+        run._sink.send(run)
+
+    @property
+    def _is_sent(self) -> bool:
+        return self._id not in self._run._spans
+
+    def _addendum(self, currency: str | None = None) -> "Span":
+        spans = self._run._spans
+        waiting = spans.get(self._addendum_id)
+        if waiting and not (currency and waiting._cost and waiting._cost.currency != currency):
+            return waiting
+        addendum = _Addendum(self)
+        self._addendum_id = addendum._id
+        spans[addendum._id] = addendum
+        return addendum
 
     # Its place in the trace
 
@@ -379,12 +283,15 @@ class Span(Scope):
     @property
     def trace_id(self) -> str:
         """The OTLP trace id, as 32 hex digits."""
-        return self.place().trace_id().hex()
+        return self._run.place().trace_id().hex()
 
     @property
     def traceparent(self) -> str:
         """A W3C header value that puts any OpenTelemetry span under this one."""
-        return self.place().traceparent()
+        place = self.place()
+        if child := self._sent_for_child:
+            return str(ids.TraceParent(place.trace_id(), ids.slot_span_id(child), ids.SAMPLED))
+        return place.traceparent()
 
     def context(self) -> str:
         """Text to pass to `plugin.run(parent=...)` or `resumes=...`, in any process.
@@ -397,24 +304,39 @@ class Span(Scope):
         """Its ids, as a parent. Once they are handed out, its run can no longer move."""
         run = self._run
         run.is_placed = True
-        return Place(run._id, self._id, run.root_id, run._continued, run.labels)
+        self._keeps_id = True
+        with locked():  # It may be on its way out at this very moment.
+            own_id = run._id if self._sent_for_child else self._id
+        return Place(run._id, own_id, run.root_id, run._continued, run.labels)
 
-    def _mend(self) -> None:
-        for field in ("_kind", "_name", "_code", "_model", "_provider", "_call_id"):
-            setattr(self, field, text(getattr(self, field)))
-        self._usage = self._usage and Usage(*map(values.count, astuple(self._usage)))
-        if text(self._status) not in STATUSES:
-            self._status, self._code = "failed", self._code or "unknown_status"
-        self._status = text(self._status)  # type: ignore[assignment]
+
+class _Addendum(Span):
+    """Adds to a span or a run that has been sent."""
+
+    _is_addendum = True
+
+    def __init__(self, to: Span) -> None:
+        self._run = to._run
+        self._id = _random_id()
+        self._parent_id = "" if to is to._run or to._sent_for_child else to._id
+        self._kind, self._name = to._kind, to._name
+        self._model, self._provider, self._call_id = to._model, to._provider, to._call_id
+        self._started_at = self._ended_at = time_ns()
 
 
 class Run(Span):
-    """A run of an agent or a workflow. When it ends it is queued, with its spans."""
+    """A run of an agent or a workflow. A short one is sent whole, and a long one in parts."""
 
     ambient = ""
     """The traceparent of the OpenTelemetry span that was current when it started."""
     is_placed = False
     """Its place in a trace is final, since something outside it knows that place."""
+
+    _links: tuple[Link, ...] = ()
+    # How far its sending has got. See `parts`.
+    _piled_bytes = _last_part = 0
+    _has_sent_ending = _has_queued_parts = _has_cut_spans = _is_sending = False
+    _handover: "Handover | None" = None
 
     def __init__(
         self,
@@ -436,6 +358,10 @@ class Run(Span):
         self.labels = labels
         self._spans: dict[str, Span] = {}
         self._span_numbers: count[int] = count(1)
+        self._sent_usage: list[Usage] = []
+        self._sent_costs: list[Cost] = []
+        self._has_changed: bool = True
+        self._pile_limit: int = PART_SPANS
         self._started_at = time_ns()
 
     @property
@@ -443,16 +369,31 @@ class Run(Span):
         # Not a field: a run that referred to itself would wait for the garbage collector.
         return self
 
-    def end(
-        self,
-        status: Status | None = None,
-        code: str | None = None,
-        *,
-        error: BaseException | None = None,
-        ended_at: int = 0,
-    ) -> None:
-        super().end(status, code, error=error, ended_at=ended_at)
-        self._sink.finish(self)
+    def leave(self, unwinding: bool = False) -> None:
+        Span.leave(self, unwinding)
+        if not self._in_generator:  # A task that outlives it finds all that it needs here.
+            self.outer = None
+
+    @property
+    def _is_sent(self) -> bool:
+        return self._has_sent_ending
+
+    def _end_after_run(self) -> None:
+        self._sink.send(self)
+
+    def _status_of_cut_spans(self) -> Status:
+        return "paused" if self._status == "paused" else "cancelled"
+
+    def _gate_kind(self) -> None:
+        return None
+
+    def _counted_usage(self) -> Usage:
+        """Its usage and cost are roll-ups, which count only beyond those of its spans."""
+        waiting = [span._usage for span in list(self._spans.values()) if span._kind == "model"]
+        return totals.total_usage([*self._sent_usage, *waiting])
+
+    def _counted_costs(self) -> list[Cost | None]:
+        return [*self._sent_costs, *[span._cost for span in list(self._spans.values())]]
 
     @property
     def has_parent(self) -> bool:
@@ -464,10 +405,10 @@ class Run(Span):
         """The traceparent that its tree continues, or ""."""
         return self._continued
 
-    @_contained
+    @contained
     def link(self, relation: str, *, traceparent: str = "", run_id: str = "") -> None:
         """Point to a span, or to the trace of a run, that is not its parent."""
-        self._details().links.add(relation=relation, traceparent=traceparent, run_id=run_id)
+        self._links += (Link(text(relation), text(traceparent), text(run_id)),)
 
     def default_session(self, session: object) -> None:
         """Take the runtime's id for the conversation, unless the host has given one."""
@@ -490,8 +431,3 @@ class Run(Span):
             self._parent, self.root_id, self._continued = None, text(to), ""
         if left and left != self._continued:
             self.link("ambient", traceparent=left)
-
-    def _take_spans(self) -> list[Span]:
-        # By `pop`, so that a span which another thread is just starting goes exactly one way.
-        spans = self._spans
-        return [span for key in list(spans) if (span := spans.pop(key, None))]
