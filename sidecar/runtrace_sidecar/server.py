@@ -100,7 +100,7 @@ class Sidecar:
             ingest.writer.totals,
             ingest.plugins,
             ingest.refused_requests,
-            exporter.errors if exporter else None,
+            exporter.health if exporter else None,
         )
         metrics_app = probes_app(
             collector, journal, ingest.is_alive, local=settings.metrics.is_local

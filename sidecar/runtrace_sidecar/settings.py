@@ -74,6 +74,7 @@ class Settings:
     tls_key: Path | None = None
     require_backend: bool = False
     trace_url: str | None = None
+    headers_file: Path | None = None
     sweeps_spool: bool = True
     spool_dir: Path | None = None
     """None is the default one."""

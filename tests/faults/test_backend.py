@@ -1,7 +1,10 @@
+import threading
 import time
 from email.utils import formatdate
+from itertools import count
 
 import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from tests.support.backend import PROTOCOLS, Reply
 from tests.support.runs import a_run, a_span, some_runs
@@ -120,54 +123,106 @@ HTML = Reply(headers={"content-type": "text/html"}, body=b"<html>Sign in</html>"
 JSON_PARTIAL = Reply(
     headers={"content-type": "application/json"}, body=b'{"partialSuccess": {"rejectedSpans": "2"}}'
 )
-FINAL = {
-    "401": (
-        Reply(401, body=b"Bearer s3cret"),
-        "backend_unauthorized",
-        "OTEL_EXPORTER_OTLP_HEADERS",
-    ),
-    "500": (Reply(500), "backend_error", "answered with an error"),
-    "partial": (Reply(rejected_spans=40), "backend_partial", "runtrace retry --all"),
-    "quota": (Reply(429), "backend_error", "quota"),
-    "html": (HTML, "backend_error", "not OTLP"),
-    "redirect": (Reply(307, headers={"location": "/login"}), "backend_error", "redirect"),
-    "json-error": (
-        Reply(headers=JSON_PARTIAL.headers, body=b'{"error": "no"}'),
-        "backend_error",
-        "not OTLP",
-    ),
-    "json-partial": (JSON_PARTIAL, "backend_partial", "only part"),
+OF_THE_BACKEND = {
+    "400": (Reply(400), "bad_data"),
+    "401": (Reply(401, body=b"Bearer s3cret"), "unauthorized"),
+    "404": (Reply(404), "not_found"),
+    "500": (Reply(500), "error"),
+    "503": (Reply(503, body=b"connection refused by the certificate store"), "busy"),
+    "html": (HTML, "not_otlp"),
+    "quota": (Reply(429, body=b"the queue's size is at its limit"), "quota"),
+    "403": (Reply(403), "unauthorized"),
+    "408": (Reply(408), "timeout"),
+    "redirect": (Reply(307, headers={"location": "/login"}), "redirect"),
+    "json-error": (Reply(headers=JSON_PARTIAL.headers, body=b'{"error": "no"}'), "not_otlp"),
 }
 
 
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_what_says_nothing_of_the_data_fails_nothing_and_names_its_cause(
+    protocol, new_sidecar, new_backend
+):
+    backend, runs = new_backend(protocol), []
+    sidecar = new_sidecar(backend=backend, env=SECRET)
+    names = list(OF_THE_BACKEND)
+    for name in names[:7] if protocol == "grpc" else names[:6] + names[7:]:
+        reply, cause = OF_THE_BACKEND[name]
+        backend.behaviour = lambda body, reply=reply: reply
+        sidecar.send(some := some_runs(100))
+        until(lambda cause=cause: sidecar.metrics()("backend_failing", cause=cause))
+        backend.heal()
+        runs += some
+        assert not sidecar.drained()("backend_failing")
+    assert_all_arrive(sidecar, backend, runs)
+    assert b"s3cret" not in sidecar.everything_written()
+
+
 @pytest.mark.parametrize(
-    ("protocol", "case"),
-    [(PROTOCOLS[1], case) for case in FINAL if case != "quota"]
-    + [("grpc", case) for case in list(FINAL)[:5]],
+    ("protocol", "reply"),
+    [*((each, Reply(rejected_spans=40)) for each in PROTOCOLS), (PROTOCOLS[1], JSON_PARTIAL)],
 )
-def test_a_final_refusal_is_counted_kept_and_retried(protocol, case, new_sidecar, new_backend):
-    reply, reason, words = FINAL[case]
+def test_a_partial_success_is_counted_kept_and_retried(protocol, reply, new_sidecar, new_backend):
     backend = new_backend(protocol)
     backend.behaviour = lambda body: reply
-    sidecar = new_sidecar(backend=backend, env=SECRET)
+    sidecar = new_sidecar(backend=backend)
     sidecar.send(runs := some_runs(100))
     metrics = sidecar.drained()
-    assert metrics.losses() == {("failed", "sidecar", reason): 100}
-    assert metrics("last_loss_timestamp_seconds", reason=reason) == pytest.approx(
-        time.time(), abs=60
-    )
+    assert metrics.losses() == {("failed", "sidecar", "backend_partial"): 100}
+    last_loss = metrics("last_loss_timestamp_seconds", reason="backend_partial")
+    assert last_loss == pytest.approx(time.time(), abs=60)
     assert len(backend.headers) == 1
-    until(lambda: words in sidecar.log)
-    assert b"s3cret" not in sidecar.everything_written()
+    until(lambda: "runtrace retry --all" in sidecar.log)
 
     backend.heal()
     retry = ("retry", "--to", sidecar.url)
-    if reason == "backend_partial":
-        assert runtrace(*retry).stdout == "0 run(s) queued again\n"
-        retry += ("--all",)
-    assert runtrace(*retry).stdout == "100 run(s) queued again\n"
+    assert runtrace(*retry).stdout == "0 run(s) queued again\n"
+    assert runtrace(*retry, "--all").stdout == "100 run(s) queued again\n"
     assert sidecar.drained()("traces_retried_total") == 100
     assert sorted(backend.run_ids()) == ids(runs)
+
+
+def test_a_success_with_a_warning_is_logged_without_our_secret(new_sidecar, either_backend):
+    warning = {"error_message": "s3cret is about to expire\n"}
+    body = ExportTraceServiceResponse(partial_success=warning).SerializeToString()
+    either_backend.behaviour = lambda _: Reply(body=body)
+    sidecar = new_sidecar(backend=either_backend, env=SECRET)
+    sidecar.send(a_run())
+    assert sidecar.drained()("traces_exported_total") == 1
+    assert "warns: *** is about to expire" in sidecar.log
+
+
+def test_a_token_rotates_under_load_with_no_loss(new_sidecar, either_backend, tmp_path):
+    backend, file, runs = either_backend, tmp_path / "headers", []
+    file.write_text("authorization=Bearer%20old\n")
+    sidecar = new_sidecar("--headers-file", file, backend=backend, env=SECRET)
+    for token, text in (("old", None), ("new", "\ufeff# rotated\r\nAuthorization: Bearer new\r\n")):
+        backend.token = f"Bearer {token}"
+        for number in range(20):
+            sidecar.send(some := some_runs(10))
+            runs += some
+            if text and number in (5, 10):
+                file.write_text(text if number == 10 else "Bearer half-written")
+        sidecar.drained()
+    assert_all_arrive(sidecar, backend, runs)
+    assert "half-written" not in sidecar.log
+
+
+def test_many_requests_are_in_flight_when_a_backlog_meets_a_slow_backend(new_sidecar, new_backend):
+    backend = new_backend(start=False)
+    sidecar = new_sidecar(backend=backend)
+    for _ in range(24):
+        sidecar.send(some_runs(50, spans=99))
+    sidecar.terminate()
+    together, calls = threading.Barrier(10), count()
+
+    def hold_ten(body):
+        if 8 <= next(calls) < 18:
+            together.wait(20)
+
+    backend.behaviour = hold_ten
+    backend.start()
+    assert sidecar.start().drained()("spans_exported_total") == 120_000
+    assert not together.broken
 
 
 def test_a_json_success_as_langfuse_gives_is_a_success(sidecar, backend):
@@ -211,11 +266,20 @@ def test_a_huge_attribute_or_a_surrogate_costs_no_span(new_sidecar, either_backe
     assert_all_arrive(sidecar, either_backend, runs)
 
 
-def test_a_run_that_a_proxy_chokes_on_holds_up_no_other(sidecar, backend):
+def test_runs_that_a_proxy_chokes_on_are_set_aside_and_hold_up_no_other(sidecar, backend):
     backend.behaviour = lambda body: Reply(502) if len(body) > 200_000 or b"stuck" in body else None
     sidecar.send(large := a_run(spans=[a_span() for _ in range(2000)]))
     sidecar.drained()
-    sidecar.send(a_run(agentName="stuck")), sidecar.send(later := a_run())
-    metrics = until(lambda: (m := sidecar.metrics())("traces_exported_total") == 2 and m)
-    assert (metrics("traces_pending"), metrics.losses()) == (1, {})
-    assert sorted(backend.run_ids()) == ids([large, later])
+    stuck, healthy = some_runs(2, agentName="stuck"), some_runs(1099)
+    sidecar.send([stuck[0], *healthy, stuck[1]])
+    metrics = until(
+        lambda: (m := sidecar.metrics())("traces_set_aside") == m("traces_pending") and m
+    )
+    assert (metrics("traces_pending"), metrics("backend_failing"), metrics.losses()) == (2, 0, {})
+    assert sorted(backend.run_ids()) == ids([large, *healthy])
+    listed = sidecar.get("/v1/runs", delivery="pending")["runs"]
+    assert [row["deliveryReason"] for row in listed] == ["set_aside"] * 2
+
+    sidecar.kill()
+    backend.heal()
+    assert_all_arrive(sidecar.start(), backend, [large, *healthy, *stuck])

@@ -21,8 +21,8 @@ from runtrace import Plugin
 from runtrace.contract.policy import Policy
 from runtrace.contract.refusals import Unavailable
 from runtrace.v1 import runtrace_pb2 as pb
-from runtrace_sidecar.exporter.exporter import Exporter, TryLater
-from runtrace_sidecar.exporter.outcomes import Cause, Failure
+from runtrace_sidecar.exporter.exporter import Exporter
+from runtrace_sidecar.exporter.outcomes import Cause, Refusal
 from runtrace_sidecar.ingest.pipeline import Ingest
 from runtrace_sidecar.journal.journal import Journal
 from runtrace_sidecar.receivers.grpc_receiver import export
@@ -36,7 +36,7 @@ class Pipeline(RuleBasedStateMachine):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp())
         self.numbers = count()
-        self.offered = 0
+        self.offered = self.now = 0
         self.queued = {}
         self.delivered = Counter()
         self.backend = None
@@ -51,7 +51,9 @@ class Pipeline(RuleBasedStateMachine):
     def open_sidecar(self):
         self.journal = Journal(self.folder, 2**26)
         self.ingest = Ingest(self.journal, Policy(), embedded=False)
-        self.exporter = Exporter(self.journal, SimpleNamespace(send=self.call_backend))
+        self.exporter = Exporter(
+            self.journal, SimpleNamespace(send=self.call_backend), spawn=lambda send: send()
+        )
 
     def call_sidecar(self, request):
         with self.still:
@@ -65,10 +67,10 @@ class Pipeline(RuleBasedStateMachine):
     def call_backend(self, request):
         spans = spans_in(request)
         if self.backend:
-            return Failure(self.backend)
+            return Refusal(self.backend)
         if any("poison" in span.name for span in spans):
-            return Failure(Cause.BAD_DATA)
-        self.delivered.update(span.run_id for span in spans)
+            return Refusal(Cause.BAD_DATA)
+        self.delivered.update(span.run_id for span in spans if span.run_id)
         return None
 
     def disk(self, works):
@@ -94,8 +96,13 @@ class Pipeline(RuleBasedStateMachine):
     @rule(backend=st.none() | st.sampled_from(list(Cause)))
     def send(self, backend):
         self.backend = backend
-        with suppress(TryLater, Unavailable):
-            self.exporter.step()
+        self.step()
+
+    def step(self):
+        """Long enough after the last for any pause to be over."""
+        self.now += 100
+        self.exporter.send_due(self.now)
+        self.exporter.take_answers(self.now)
 
     @rule(works=st.booleans())
     def break_or_mend_the_disk(self, works):
@@ -146,8 +153,9 @@ class Pipeline(RuleBasedStateMachine):
         self.network, self.backend = "up", None
         self.plugin.flush(20)
         self.journal.deliveries.retry(everything=True)
-        while self.exporter.step():
-            pass
+        for _ in range(500):
+            if self.journal.counters.held("pending").spans:
+                self.step()
         self.balances()
         seen, kinds = self.counters(), Counter(self.queued.values())
         assert set(self.delivered) == {run for run, kind in self.queued.items() if kind == "good"}

@@ -155,7 +155,7 @@ def test_at_max_disk_history_goes_then_failed_runs_and_pending_ones_never(new_si
     def holds(state):
         return bool(sidecar.get("/v1/runs", delivery=state, limit=1)["runs"])
 
-    backend.behaviour = lambda body: Reply(401)
+    backend.behaviour = lambda body: Reply(rejected_spans=1)
     post(bulky_runs(200))
     sidecar.drained()
     backend.heal()

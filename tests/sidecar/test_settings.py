@@ -6,6 +6,7 @@ import pytest
 from runtrace_sidecar.errors import UserError
 from runtrace_sidecar.exporter.backend import read_backend
 from runtrace_sidecar.settings import parse_size
+from tests.support.relay import Relay
 from tests.support.runs import a_run
 from tests.support.sidecar import runtrace
 
@@ -114,3 +115,40 @@ def test_a_port_in_use_is_one_line(flag, new_sidecar):
     assert result.returncode == 1
     expected = f"runtrace: cannot listen on {address}: Address already in use; change {flag}\n"
     assert result.stderr == expected
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "no_proxy", "is_direct"),
+    [
+        ("http://10.1.2.3:4318", "localhost, 10.0.0.0/8", True),
+        ("http://11.1.2.3:4318", "10.0.0.0/8", False),
+        ("http://[::1]:4318", "::1", True),
+        ("http://[fd00::5]:4318", "fd00::/8", True),
+        ("http://otel.corp:4318", "10.0.0.0/8,.corp", True),
+        ("http://otel.example:4318", "10.0.0.0/8,.corp", False),
+    ],
+)
+def test_no_proxy_takes_names_addresses_and_ranges(endpoint, no_proxy, is_direct, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:1")
+    monkeypatch.setenv("NO_PROXY", no_proxy)
+    assert (read(ENDPOINT=endpoint).proxy() is None) == is_direct
+
+
+def test_a_dns_name_and_a_binary_header_over_grpc(new_sidecar, new_backend):
+    backend = new_backend("grpc")
+    variables = {
+        "ENDPOINT": f"dns:///127.0.0.1:{backend.port}",
+        "INSECURE": "true",
+        "HEADERS": "key-bin=%00%FFa",
+    }
+    env = {f"OTEL_EXPORTER_OTLP_{name}": value for name, value in variables.items()}
+    new_sidecar(backend=backend, env=env).send(a_run())
+    backend.spans(1)
+    assert backend.headers[0]["key-bin"] == b"\x00\xffa"
+
+
+def test_a_backend_on_a_unix_socket(new_sidecar, either_backend, tmp_path_factory):
+    with Relay(either_backend.url, tmp_path_factory.mktemp("s") / "s") as relay:
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": relay.address, "ALL_PROXY": "http://127.0.0.1:1"}
+        new_sidecar(backend=either_backend, env=env).send(a_run())
+        assert len(either_backend.spans(1)) == 1

@@ -31,7 +31,7 @@ def stored_journal(folder, version):
 @pytest.mark.parametrize("version", RELEASED_FORMATS)
 def test_runs_in_every_state_and_the_counters_survive(version, new_sidecar, new_backend):
     backend = new_backend(start=False)
-    sidecar = new_sidecar(backend=backend, start=False)
+    sidecar = new_sidecar(start=False)
     stored_journal(sidecar.data, version)
     states = {
         "local": recorded("team-handoff"),
@@ -46,7 +46,11 @@ def test_runs_in_every_state_and_the_counters_survive(version, new_sidecar, new_
     assert sidecar.metrics()("spans_pending") == sum(1 + len(r["spans"]) for r in states["pending"])
 
     assert sidecar.send(states["exported"])["duplicates"] == len(states["exported"])
-    backend.start()
+    sidecar.kill()
+    sidecar.env = backend.start().env
+    # What failed for the backend's own state goes by itself.
+    sidecar.start().drained()
+    assert_right_trees(states["failed"] + states["pending"], backend.spans())
     assert runtrace("retry", "--all", "--to", sidecar.url).returncode == 0
     assert sidecar.drained().losses() == {
         ("failed", "sidecar", "backend_unauthorized"): len(states["failed"]),

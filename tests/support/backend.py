@@ -54,6 +54,7 @@ class Backend:
         self.protocol = protocol
         self.port = free_port()
         self.behaviour = lambda body: None
+        self.token = None
         self.accepted = []
         self.headers = []
         self.released = threading.Event()
@@ -91,6 +92,8 @@ class Backend:
 
     def answer(self, body, headers):
         self.headers.append(headers)
+        if self.token and headers.get("authorization") != self.token:
+            return Reply(401)
         reply = Reply(413) if len(body) > 4 * 2**20 else self.behaviour(body)
         if reply is None:
             self.accepted.append(body)

@@ -6,11 +6,15 @@ from contextlib import suppress
 
 
 class Relay:
-    def __init__(self, address):
+    def __init__(self, address, unix_path=None):
         host, port = address.removeprefix("http://").split(":")
         self._upstream = (host, int(port))
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        if unix_path:
+            self._listener = socket.create_server(str(unix_path), family=socket.AF_UNIX)
+            self.address = f"unix://{unix_path}"
+        else:
+            self._listener = socket.create_server(("127.0.0.1", 0))
+            self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.loses_replies = False
         threading.Thread(target=self._accept, daemon=True).start()
 

@@ -32,8 +32,6 @@ LOSSES = (
     LossKind("failed", "sidecar", "conflict"),
     LossKind("failed", "sidecar", "backend_rejected"),
     LossKind("failed", "sidecar", "backend_partial"),
-    LossKind("failed", "sidecar", "backend_unauthorized"),
-    LossKind("failed", "sidecar", "backend_error"),
     LossKind("failed", "sidecar", "damaged"),
     LossKind("evicted", "sidecar", "disk_full"),
 )

@@ -99,6 +99,10 @@ def _settings(
         str | None,
         _setting("trace-url", "URL", "A trace's address in the backend's UI, with {traceId}."),
     ] = None,
+    headers_file: Annotated[
+        Path | None,
+        _setting("headers-file", "FILE", "Headers for the backend, read again when they change."),
+    ] = None,
     spool_dir: Annotated[
         str | None,
         _setting("spool-dir", "DIR", "The plugins' spool, or false. Default: the same as theirs."),
@@ -126,6 +130,7 @@ def _settings(
         tls_key=tls_key,
         require_backend=require_backend,
         trace_url=trace_url,
+        headers_file=headers_file,
         sweeps_spool=(spool_dir or "").lower() != "false",
         spool_dir=Path(spool_dir).expanduser() if spool_dir else None,
         host_timeout=host_timeout,

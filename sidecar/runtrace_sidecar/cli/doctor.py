@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -11,18 +10,15 @@ from importlib.metadata import distributions
 from runtrace import __version__
 from runtrace.contract import spool
 from runtrace.contract.limits import MIB
-from runtrace.contract.model import RunTrace
 from runtrace_sidecar.cli.client import http_client
 from runtrace_sidecar.cli.terminal import plain
 from runtrace_sidecar.errors import UserError
 from runtrace_sidecar.exporter.backend import Backend, read_backend
 from runtrace_sidecar.exporter.exporter import connect
-from runtrace_sidecar.exporter.outcomes import Cause, Failure
+from runtrace_sidecar.exporter.outcomes import Cause, Refusal
+from runtrace_sidecar.exporter.parcels import known_good_span
 from runtrace_sidecar.journal import files, schema
 from runtrace_sidecar.otlp import fragments
-from runtrace_sidecar.otlp.encoder import encode
-from runtrace_sidecar.otlp.resource import SCOPE, Resources
-from runtrace_sidecar.processors.normalise import normalise
 from runtrace_sidecar.server import check_backend_is_set, check_is_free
 from runtrace_sidecar.settings import Settings
 
@@ -111,23 +107,19 @@ def _check_disk(settings: Settings) -> str:
 
 
 def _check_backend(settings: Settings) -> str:
-    backend = read_backend(os.environ)
+    backend = read_backend(os.environ, settings.headers_file)
     check_backend_is_set(settings, backend)
     if not backend:
         return "none is set, so runs stay in the journal; set OTEL_EXPORTER_OTLP_ENDPOINT to export"
-    now = time.time_ns()
-    run = RunTrace(os.urandom(16).hex(), "runtrace doctor", now, now, "completed", "check")
-    test = normalise(run)
-    request = fragments.request(
-        [(Resources().encoded["runtrace-doctor"], SCOPE, encode(test, MIB))]
-    )
-    if not (failure := _send(replace(backend, timeout=backend.timeout or 10), request)):
-        return f"{backend} took a test span, in trace {test.run.trace_id.hex()}"
-    mistake = None if failure.cause in _UNDERSTOOD else _find_mistake(backend)
-    raise UserError(f"{backend}: {mistake or failure}")
+    test = known_good_span("runtrace doctor", "runtrace-doctor")
+    request = fragments.request([test.payload])
+    if not (refusal := _send(replace(backend, timeout=backend.timeout or 10), request)):
+        return f"{backend} took a test span, in trace {test.trace_id}"
+    mistake = None if refusal.cause in _UNDERSTOOD else _find_mistake(backend)
+    raise UserError(f"{backend}: {mistake or refusal}")
 
 
-def _send(backend: Backend, request: bytes) -> Failure | None:
+def _send(backend: Backend, request: bytes) -> Refusal | None:
     with closing(connect(backend)) as transport:
         return transport.send(request)
 
@@ -136,7 +128,7 @@ def _find_mistake(backend: Backend) -> str | None:
     """Try the usual mix-ups on the same host and port."""
     # With no credentials: one of the tries is in plaintext.
     url = backend.url._replace(netloc=backend.authority, query="")
-    bare = replace(backend, url=url, headers={}, timeout=_PROBE_SECONDS)
+    bare = replace(backend, url=url, headers={}, headers_file=None, timeout=_PROBE_SECONDS)
     [other] = _PORTS.keys() - {backend.protocol}
     scheme = "http" if url.scheme == "https" else "https"
     path = url.path.rstrip("/").removesuffix(_PATH).removesuffix(_PATH) + _PATH
@@ -159,7 +151,7 @@ def _find_mistake(backend: Backend) -> str | None:
         )
         guesses = {advice: replace(bare, url=url._replace(path=path))} | guesses
     for advice, guess in guesses.items():
-        if not (failure := _send(guess, b"")) or failure.cause in _UNDERSTOOD:
+        if not (refusal := _send(guess, b"")) or refusal.cause in _UNDERSTOOD:
             return advice
     if url.port == _PORTS[other]:
         return f"no answer, and {url.port} is the usual {other} port; {wrong_protocol}"

@@ -21,7 +21,7 @@ def serve_until_signalled(settings: Settings) -> None:
     # Blocked in every thread: a handler would not wake this one if another got the signal.
     stops = {signal.SIGTERM, signal.SIGINT}
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
-    backend = read_backend(os.environ)
+    backend = read_backend(os.environ, settings.headers_file)
     with Sidecar(settings, backend) as sidecar:
         # A batch makes many short-lived objects and no cycles; collecting among them is waste.
         gc.freeze()

@@ -1,18 +1,17 @@
 """Reads the standard OTEL_EXPORTER_OTLP_* variables, as their specification says."""
 
-import re
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import SplitResult, unquote, urlsplit
-from urllib.request import getproxies, proxy_bypass
+from urllib.parse import SplitResult, urlsplit
 
 from runtrace.contract.logs import logger
 from runtrace_sidecar.errors import UserError
+from runtrace_sidecar.exporter.headers import Headers, HeadersFile, parse_variable
+from runtrace_sidecar.exporter.proxies import proxy_for
 
 _PREFIX = "OTEL_EXPORTER_OTLP_"
-_HEADER = re.compile(r"[a-z0-9_.-]+=[ -~]*")
 
 
 @dataclass(frozen=True)
@@ -20,12 +19,15 @@ class Backend:
     protocol: str
     url: SplitResult = field(repr=False)
     """For gRPC, only its scheme, host and port count."""
-    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    headers: Headers = field(default_factory=dict, repr=False)
     timeout: float | None = 10
     gzip: bool = False
     certificate: Path | None = None
     client_certificate: Path | None = None
     client_key: Path | None = None
+    headers_file: HeadersFile | None = None
+    target: str | None = None
+    """A `unix:` or `dns:` name, as gRPC writes them, to connect to instead of the URL's host."""
 
     @property
     def authority(self) -> str:
@@ -33,17 +35,21 @@ class Backend:
 
     def __str__(self) -> str:
         """Without the URL's user and query, where secrets may be."""
+        if self.socket_path:
+            return f"{self.target} ({self.protocol})"
         path = "" if self.protocol == "grpc" else self.url.path
         return f"{self.url.scheme}://{self.authority}{path} ({self.protocol})"
 
     def proxy(self) -> str | None:
-        """From the usual variables, NO_PROXY among them."""
-        proxies = {} if proxy_bypass(self.authority) else getproxies()
-        names = ("grpc" if self.protocol == "grpc" else "", self.url.scheme, "all")
-        proxy = next(filter(None, map(proxies.get, names)), None)
-        if proxy and "://" in proxy and not proxy.startswith(("http://", "https://")):
-            raise UserError("the proxy must be an HTTP one; or list the backend in NO_PROXY")
-        return proxy if not proxy or "://" in proxy else f"http://{proxy}"
+        return None if self.socket_path else proxy_for(self.url, grpc=self.protocol == "grpc")
+
+    @property
+    def socket_path(self) -> str | None:
+        scheme, _, path = (self.target or "").partition(":")
+        return path.removeprefix("//") if scheme == "unix" else None
+
+    def current_headers(self) -> Headers:
+        return self.headers | self.headers_file.current() if self.headers_file else self.headers
 
     def tls_context(self) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=self.certificate)
@@ -52,7 +58,7 @@ class Backend:
         return context
 
 
-def read_backend(environ: Mapping[str, str]) -> Backend | None:
+def read_backend(environ: Mapping[str, str], headers_file: Path | None = None) -> Backend | None:
     """None if no endpoint is set. As specified, a bad number or choice is logged and ignored."""
 
     def variable(name: str) -> str:
@@ -75,10 +81,15 @@ def read_backend(environ: Mapping[str, str]) -> Backend | None:
     if not (endpoint := value("ENDPOINT")):
         return None
     protocol = choice("PROTOCOL", "http/protobuf", "grpc")
-    if protocol == "grpc" and "://" not in endpoint:
+    is_grpc, target = protocol == "grpc", None
+    if endpoint.startswith("unix:"):
+        target, endpoint = endpoint, f"{'https' if value('CERTIFICATE') else 'http'}://localhost"
+    elif is_grpc and endpoint.startswith("dns:"):
+        target, endpoint = endpoint, endpoint.removeprefix("dns:").rpartition("/")[2]
+    if is_grpc and "://" not in endpoint:
         endpoint = f"{'http' if value('INSECURE').lower() == 'true' else 'https'}://{endpoint}"
     url = _url(variable("ENDPOINT"), endpoint)
-    if protocol != "grpc" and "TRACES" not in variable("ENDPOINT"):
+    if not is_grpc and (target or "TRACES" not in variable("ENDPOINT")):
         url = url._replace(path=url.path.removesuffix("/") + "/v1/traces")
     timeout = value("TIMEOUT") or "10000"
     if not timeout.isdecimal():
@@ -87,12 +98,14 @@ def read_backend(environ: Mapping[str, str]) -> Backend | None:
     backend = Backend(
         protocol,
         url,
-        _headers(variable("HEADERS"), value("HEADERS")),
+        parse_variable(value("HEADERS"), variable("HEADERS"), binary=is_grpc),
         min(int(timeout) / 1000, 1e6) or None,
         choice("COMPRESSION", "none", "gzip") == "gzip",
         file("CERTIFICATE"),
         file("CLIENT_CERTIFICATE"),
         file("CLIENT_KEY"),
+        HeadersFile(headers_file, binary=is_grpc) if headers_file else None,
+        target,
     )
     _check_tls(backend)
     backend.proxy()
@@ -106,19 +119,8 @@ def _url(variable: str, endpoint: str) -> SplitResult:
             return url
     except ValueError:
         pass
-    raise UserError(f"{variable} must be a URL such as http://localhost:4318")
-
-
-def _headers(variable: str, text: str) -> dict[str, str]:
-    # Not the SDK's parser: it logs an entry that it cannot read, secret and all.
-    headers = {}
-    for number, entry in enumerate(filter(str.strip, text.split(",")), 1):
-        name, equals, value = entry.partition("=")
-        name, value = name.strip().lower(), unquote(value.strip()).strip()
-        if not _HEADER.fullmatch(name + equals + value):
-            raise UserError(f"entry {number} of {variable} must be name=value, in printable ASCII")
-        headers[name] = value
-    return headers
+    needs_grpc = "; a dns: name needs the protocol grpc" if endpoint.startswith("dns:") else ""
+    raise UserError(f"{variable} must be a URL such as http://localhost:4318{needs_grpc}")
 
 
 def _check_tls(backend: Backend) -> None:

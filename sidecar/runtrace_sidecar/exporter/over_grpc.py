@@ -1,6 +1,8 @@
 """OTLP over gRPC."""
 
 import re
+import threading
+from collections import Counter
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -10,7 +12,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from runtrace import __version__
 from runtrace_sidecar.exporter.backend import Backend
-from runtrace_sidecar.exporter.outcomes import Cause, Failure, connection_cause
+from runtrace_sidecar.exporter.outcomes import Cause, Refusal, connection_cause, read_success
 
 _EXPORT = "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
 _CAUSES = {
@@ -25,43 +27,73 @@ _CAUSES = {
     "PERMISSION_DENIED": Cause.UNAUTHORIZED,
     "UNIMPLEMENTED": Cause.NOT_FOUND,
 }
+# How gRPC's own client begins an error. Any other UNAVAILABLE has come from the backend.
+_OF_THE_CONNECTION = re.compile(
+    r"failed to connect|dns resolution|errors resolving|socket closed|connection (reset|timed out)"
+    r"|(recv|send)msg|stream removed|end of tcp stream|goaway|.{0,40}\bping timeout",
+    re.IGNORECASE,
+)
+_OF_SIZE = re.compile(r"too[ _](large|big)|larger than|(message|request) size", re.IGNORECASE)
+_NEEDS_A_NEW_CHANNEL = (Cause.UNREACHABLE, Cause.TIMEOUT, Cause.CERTIFICATE, Cause.TLS)
 
 
 class GrpcTransport:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._channel: grpc.Channel | None = None
+        self._calls = Counter[grpc.Channel]()
+        self._lock = threading.Lock()
 
     def close(self) -> None:
         if self._channel:
             self._channel.close()
-            self._channel = None
 
-    def send(self, request: bytes) -> Failure | None:
-        self._channel = self._channel or self._connect()
-        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(_EXPORT)
+    def send(self, request: bytes) -> Refusal | None:
+        with self._lock:
+            channel = self._channel = self._channel or self._connect()
+            self._calls[channel] += 1
+        refusal = None
+        try:
+            refusal = self._call(channel, request)
+            return refusal
+        finally:
+            # A new channel connects when we retry, not when gRPC's own backoff says.
+            self._release(channel, retire=bool(refusal and refusal.cause in _NEEDS_A_NEW_CHANNEL))
+
+    def _release(self, channel: grpc.Channel, *, retire: bool) -> None:
+        """A retired channel is closed after its last call."""
+        with self._lock:
+            self._calls[channel] -= 1
+            if retire and channel is self._channel:
+                self._channel = None
+            if channel is not self._channel and not self._calls[channel]:
+                del self._calls[channel]
+                channel.close()
+
+    def _call(self, channel: grpc.Channel, request: bytes) -> Refusal | None:
+        headers = self._backend.current_headers()
+        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_EXPORT)
         try:
             reply = call(
                 request,
                 timeout=self._backend.timeout,
-                metadata=tuple(self._backend.headers.items()),
+                metadata=tuple(
+                    (name, value.encode("latin-1") if name.endswith("-bin") else value)
+                    for name, value in headers.items()
+                ),
                 compression=grpc.Compression.Gzip if self._backend.gzip else None,
             )
-            rejected = ExportTraceServiceResponse.FromString(reply).partial_success.rejected_spans
+            return read_success(ExportTraceServiceResponse.FromString(reply), headers)
         except grpc.RpcError as error:
-            failure = _classify(error)
-            if failure.cause.action == "retry":
-                # A new channel connects when we retry, not when gRPC's own backoff says.
-                self.close()
-            return failure
+            return _classify(error)
         except DecodeError:
-            return Failure(Cause.NOT_OTLP)
-        return Failure(Cause.PARTIAL) if rejected else None
+            return Refusal(Cause.NOT_OTLP)
 
     def _connect(self) -> grpc.Channel:
         backend = self._backend
         secure = backend.url.scheme == "https"
-        target = backend.authority + ("" if backend.url.port else ":443" if secure else ":4317")
+        port = "" if backend.url.port else ":443" if secure else ":4317"
+        target = backend.target or backend.authority + port
         proxy = backend.proxy()  # gRPC itself reads only the lower-case variables.
         options = [
             ("grpc.primary_user_agent", f"runtrace-sidecar/{__version__} (Python)"),
@@ -75,17 +107,18 @@ class GrpcTransport:
         return grpc.secure_channel(target, credentials, options)
 
 
-def _classify(error: grpc.RpcError) -> Failure:
+def _classify(error: grpc.RpcError) -> Refusal:
     code, details, delay = error.code().name, error.details() or "", _retry_delay(error)
     if delay is not None and code in ("UNAVAILABLE", "RESOURCE_EXHAUSTED"):
-        return Failure(Cause.BUSY, code, delay)
-    if code == "RESOURCE_EXHAUSTED" and re.search("large|size|big", details, re.IGNORECASE):
-        return Failure(Cause.TOO_LARGE, code)
+        return Refusal(Cause.BUSY, code, delay)
+    if code == "RESOURCE_EXHAUSTED" and _OF_SIZE.search(details):
+        return Refusal(Cause.TOO_LARGE, code)
     if code == "UNAVAILABLE":
-        return Failure(connection_cause(details), code)
+        is_ours = _OF_THE_CONNECTION.match(details)
+        return Refusal(connection_cause(details) if is_ours else Cause.BUSY, code)
     if code == "INTERNAL" and "RST_STREAM" in details:  # Cut off, with no answer.
-        return Failure(Cause.UNREACHABLE, code)
-    return Failure(_CAUSES.get(code, Cause.ERROR), code)
+        return Refusal(Cause.UNREACHABLE, code)
+    return Refusal(_CAUSES.get(code, Cause.ERROR), code)
 
 
 def _retry_delay(error: grpc.RpcError) -> float | None:

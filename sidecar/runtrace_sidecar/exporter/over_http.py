@@ -13,7 +13,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from runtrace import __version__
 from runtrace.contract.limits import MIB
 from runtrace_sidecar.exporter.backend import Backend
-from runtrace_sidecar.exporter.outcomes import Cause, Failure, connection_cause
+from runtrace_sidecar.exporter.outcomes import Cause, Refusal, connection_cause, read_success
 
 _MAX_RESPONSE_BYTES = 4 * MIB
 _CAUSES = {
@@ -22,6 +22,7 @@ _CAUSES = {
     403: Cause.UNAUTHORIZED,
     404: Cause.NOT_FOUND,
     405: Cause.NOT_FOUND,
+    408: Cause.TIMEOUT,
     413: Cause.TOO_LARGE,
     **dict.fromkeys(range(300, 400), Cause.REDIRECT),
     **dict.fromkeys((429, 502, 503, 504), Cause.BUSY),
@@ -32,69 +33,72 @@ class HttpTransport:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._client = httpx.Client(
-            verify=backend.tls_context() if backend.url.scheme == "https" else False,
+            transport=httpx.HTTPTransport(
+                verify=backend.tls_context() if backend.url.scheme == "https" else False,
+                proxy=backend.proxy(),
+                uds=backend.socket_path,
+            ),
             timeout=backend.timeout,
-            proxy=backend.proxy(),
             trust_env=False,
-            headers={
-                "user-agent": f"runtrace-sidecar/{__version__} (Python)",
-                **backend.headers,
-                "content-type": "application/x-protobuf",
-                **({"content-encoding": "gzip"} if backend.gzip else {}),
-            },
+            headers={"user-agent": f"runtrace-sidecar/{__version__} (Python)"},
         )
 
     def close(self) -> None:
         self._client.close()
 
-    def send(self, request: bytes) -> Failure | None:
+    def send(self, request: bytes) -> Refusal | None:
         if self._backend.gzip:
             request = gzip.compress(request, compresslevel=1)
         try:
             return self._exchange(request)
         except httpx.TimeoutException:
-            return Failure(Cause.TIMEOUT)
+            return Refusal(Cause.TIMEOUT)
         except httpx.DecodingError:
-            return Failure(Cause.NOT_OTLP)
+            return Refusal(Cause.NOT_OTLP)
         except httpx.TransportError as error:
-            return Failure(connection_cause(str(error)))
+            return Refusal(connection_cause(str(error)))
 
-    def _exchange(self, request: bytes) -> Failure | None:
+    def _exchange(self, request: bytes) -> Refusal | None:
         # httpx times each read, so a reply that drips in needs a deadline of its own.
         deadline = time.monotonic() + (self._backend.timeout or float("inf"))
         # An iterator, since httpx's request and response form a cycle that would keep the body.
-        body, size = iter([request]), {"content-length": str(len(request))}
+        body, given = iter([request]), self._backend.current_headers()
+        headers = given | {
+            "content-type": "application/x-protobuf",
+            "content-length": str(len(request)),
+            **({"content-encoding": "gzip"} if self._backend.gzip else {}),
+        }
         url = self._backend.url.geturl()
-        with self._client.stream("POST", url, content=body, headers=size) as response:
+        with self._client.stream("POST", url, content=body, headers=headers) as response:
             status = f"HTTP {response.status_code}"
             if not response.is_success:
                 cause = _CAUSES.get(response.status_code, Cause.ERROR)
-                return Failure(cause, status, _delay(response.headers.get("retry-after", "")))
+                return Refusal(cause, status, _delay(response.headers.get("retry-after", "")))
             reply = b""
             for chunk in response.iter_bytes():
                 reply += chunk
                 if len(reply) > _MAX_RESPONSE_BYTES:
-                    return Failure(Cause.NOT_OTLP, status)
+                    return Refusal(Cause.NOT_OTLP, status)
                 if time.monotonic() > deadline:
-                    return Failure(Cause.TIMEOUT)
-        problem = _read_success(reply, response.headers.get("content-type", ""))
-        return Failure(problem, status) if problem else None
+                    return Refusal(Cause.TIMEOUT)
+        answer = _parse(reply, response.headers.get("content-type", ""))
+        return Refusal(Cause.NOT_OTLP, status) if answer is None else read_success(answer, given)
 
 
-def _read_success(reply: bytes, content_type: str) -> Cause | None:
+def _parse(reply: bytes, content_type: str) -> ExportTraceServiceResponse | None:
     answer = ExportTraceServiceResponse()
     try:
         if reply and "html" in content_type:
-            return Cause.NOT_OTLP
+            return None
         if reply and "json" in content_type:  # Langfuse answers protobuf with JSON.
             if not isinstance(fields := json.loads(reply), dict) or fields.get("error"):
-                return Cause.NOT_OTLP
+                return None
             json_format.ParseDict(fields, answer, ignore_unknown_fields=True)
         else:
             answer.ParseFromString(reply)
     except (DecodeError, json_format.ParseError, ValueError):
-        return Cause.NOT_OTLP
-    return Cause.PARTIAL if answer.partial_success.rejected_spans else None
+        return None
+    return answer
 
 
 def _delay(retry_after: str) -> float:

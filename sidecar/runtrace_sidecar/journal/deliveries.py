@@ -6,12 +6,13 @@ spans, in every commit and in everything that the ledger publishes.
 
 import sqlite3
 import threading
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from runtrace.contract import framing
 from runtrace.contract.logs import ThrottledLog
-from runtrace.contract.refusals import LossKind
+from runtrace.contract.refusals import LossKind, Unavailable
 from runtrace_sidecar.journal.chunks import Damaged, Payload, read_chunk
 from runtrace_sidecar.journal.counters import Amount
 from runtrace_sidecar.journal.database import Database, Statement
@@ -40,6 +41,8 @@ class DeliveryRow(NamedTuple):
 
 
 SELECT_DELIVERIES = f"SELECT {', '.join(DeliveryRow._fields)} FROM deliveries"
+IS_SET_ASIDE = "state = 'pending' AND reason = 'set_aside'"
+_MAX_ROWS = 1000
 _REPLACE = f"REPLACE INTO deliveries VALUES ({', '.join('?' * len(DeliveryRow._fields))})"
 ENTRY_LENGTHS = """SELECT seq, length, TRUE FROM runs WHERE seq >= ?1 AND seq < ?2
     UNION ALL SELECT seq, length, FALSE FROM parts WHERE seq >= ?1 AND seq < ?2 ORDER BY seq"""
@@ -55,35 +58,68 @@ class Delivery(NamedTuple):
     payload: Payload
 
 
+class Untried(NamedTuple):
+    rows: list[DeliveryRow]
+    is_full: bool
+
+
+def _current(db: sqlite3.Connection, row: DeliveryRow) -> DeliveryRow:
+    """Eviction may have moved it to a chunk of its own since it was read."""
+    return DeliveryRow(*db.execute(f"{SELECT_DELIVERIES} WHERE id = ?", (row.id,)).fetchone())
+
+
+def _read_spans(db: sqlite3.Connection, row: DeliveryRow) -> Payload:
+    return read_chunk(db, row.chunk).cut(row.start, row.length)
+
+
 class Deliveries:
     def __init__(self, database: Database) -> None:
         self.has_work = threading.Event()
         self._database = database
         self._log = ThrottledLog()
 
-    def pending(self, max_bytes: int, *, newest: bool = False) -> list[Delivery]:
-        """The oldest (or newest) that are unconfirmed and fit in `max_bytes`, at least one."""
-        found: list[Delivery] = []
-        damaged: list[DeliveryRow] = []
-        order = "id DESC" if newest else "id"
-        with self._database.reading() as db:
-            rows = db.execute(f"{SELECT_DELIVERIES} WHERE state = 'pending' ORDER BY {order}")
+    def untried(self, max_bytes: int, held: Container[int], *, newest: bool = False) -> Untried:
+        """The oldest (or newest) pending ones that fit, at least one, but for those set aside."""
+        found: list[DeliveryRow] = []
+        query = f"{SELECT_DELIVERIES} WHERE state = 'pending' AND reason = ''"
+        with (
+            self._database.reading() as db,
+            closing(db.execute(f"{query} ORDER BY id {'DESC' if newest else ''}")) as rows,
+        ):
             for row in map(DeliveryRow._make, rows):
-                if row.id in self._database.unsaved:
+                if row.id in held or row.id in self._database.unsaved:
                     continue
-                if (max_bytes := max_bytes - row.length) < 0 and found:
-                    break
+                if found and (row.length > max_bytes or len(found) == _MAX_ROWS):
+                    return Untried(found, is_full=True)
+                found.append(row)
+                max_bytes -= row.length
+        return Untried(found, is_full=max_bytes <= 0)
+
+    def next_set_aside(self, after: int, held: Container[int]) -> DeliveryRow | None:
+        query = f"{SELECT_DELIVERIES} WHERE {IS_SET_ASIDE} AND id > ? ORDER BY id"
+        with self._database.reading() as db, closing(db.execute(query, (after,))) as rows:
+            for row in map(DeliveryRow._make, rows):
+                if row.id not in held and row.id not in self._database.unsaved:
+                    return row
+        return None
+
+    def load(self, rows: list[DeliveryRow]) -> list[Delivery]:
+        """Those whose spans can be read. The others fail."""
+        found = []
+        with self._database.reading() as db:
+            for row in rows:
                 try:
-                    found.append(
-                        Delivery(row, read_chunk(db, row.chunk).cut(row.start, row.length))
-                    )
+                    found.append(Delivery(row, _read_spans(db, _current(db, row))))
                 except Damaged as error:
-                    damaged.append(row)
+                    self.settle([row], "damaged")
                     self._log.warn("damaged", f"{row.runs} run(s) failed: {error}; check the disk")
-            rows.close()
-            if damaged:
-                self.settle(damaged, "damaged")
         return found
+
+    def set_aside(self, row: DeliveryRow) -> None:
+        with self._database.counting(fsync=False):
+            self._database.unsaved[row.id] = Statement(
+                "UPDATE deliveries SET reason = 'set_aside' WHERE id = ?", (row.id,)
+            )
 
     def settle(self, rows: Iterable[DeliveryRow], failure: str | None = None) -> None:
         """Record the backend's last word: success, or the reason of a failure."""
@@ -101,23 +137,19 @@ class Deliveries:
                 else:
                     ledger.count("exported", row.amount)
 
-    def split(self, delivery: Delivery) -> tuple[Delivery, Delivery]:
+    def split(self, whole: DeliveryRow) -> tuple[DeliveryRow, DeliveryRow]:
         """Halve a pending delivery of two or more entries, so that they can fare differently."""
-        whole, payload = delivery
         half = whole.entries // 2
         with self._database.transaction(fsync=False):
             db = self._database.connection
-            # Read again, since eviction may have moved it to a chunk of its own.
-            [row] = map(
-                DeliveryRow._make, db.execute(f"{SELECT_DELIVERIES} WHERE id = ?", (whole.id,))
-            )
+            row = _current(db, whole)
             entries = db.execute(ENTRY_LENGTHS, (row.id, row.id + half)).fetchall()
             cut = sum(length for _, length, _ in entries)
             head = row._replace(
                 entries=half,
                 length=cut,
                 runs=sum(is_run for _, _, is_run in entries),
-                spans=framing.count_fields(payload.spans[:cut]),
+                spans=framing.count_fields(_read_spans(db, row).spans[:cut]),
                 size=row.size * cut // row.length,
             )
             tail = row._replace(
@@ -131,15 +163,21 @@ class Deliveries:
             )
             insert_delivery(db, head)
             insert_delivery(db, tail)
-        return Delivery(head, payload.cut(0, cut)), Delivery(tail, payload.cut(cut, tail.length))
+        return head, tail
 
     def retry(self, *, everything: bool) -> int:
         """Queue failed runs again; with `everything`, also partly taken and local ones."""
-        chosen = (
-            "state IN ('failed', 'local')"
-            if everything
-            else "state = 'failed' AND reason != 'backend_partial'"
-        )
+        if everything:
+            return self._requeue("state IN ('failed', 'local')")
+        return self._requeue("state = 'failed' AND reason != 'backend_partial'")
+
+    def retry_unjudged(self) -> None:
+        """Queue, once, the runs that an earlier release failed for the backend's own state."""
+        with suppress(Unavailable), self._database.reading() as db:
+            if db.execute("SELECT 1 FROM unjudged LIMIT 1").fetchall():
+                self._requeue("state = 'failed' AND id IN unjudged")
+
+    def _requeue(self, chosen: str) -> int:
         retried = 0
         with self._database.transaction() as ledger:
             db = self._database.connection
@@ -152,5 +190,6 @@ class Deliveries:
                 ledger.count("retried", amount)
                 retried += amount.runs
             db.execute(f"UPDATE deliveries SET state = 'pending', reason = '' WHERE {chosen}")
+            db.execute("DELETE FROM unjudged")
         self.has_work.set()
         return retried

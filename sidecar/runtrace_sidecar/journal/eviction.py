@@ -71,7 +71,9 @@ class Eviction:
         return int(pages - free) * PAGE_SIZE
 
     def _oldest(self, *states: State) -> DeliveryRow | None:
-        query = f"{SELECT_DELIVERIES} WHERE state = ? ORDER BY id LIMIT 1"
+        # Only with the reason too does the index give them in order.
+        reason = "TRUE" if "failed" in states else "reason = ''"
+        query = f"{SELECT_DELIVERIES} WHERE state = ? AND {reason} ORDER BY id LIMIT 1"
         firsts = (self._db.execute(query, (state,)).fetchone() for state in states)
         return min(map(DeliveryRow._make, filter(None, firsts)), default=None)
 

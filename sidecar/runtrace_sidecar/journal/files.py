@@ -43,6 +43,8 @@ def open_for_writing(path: Path, budget: Budget) -> sqlite3.Connection:
         db.executescript(
             f"PRAGMA page_size = {PAGE_SIZE}; PRAGMA journal_mode = WAL;"
             "PRAGMA secure_delete = OFF; PRAGMA cache_size = -2048; PRAGMA temp_store = MEMORY;"
+            # On macOS a plain fsync leaves the data in the drive's cache. Others ignore this.
+            "PRAGMA fullfsync = ON;"
             f"PRAGMA wal_autocheckpoint = {budget.checkpoint // PAGE_SIZE};"
             f"PRAGMA journal_size_limit = {2 * budget.checkpoint};"
         )

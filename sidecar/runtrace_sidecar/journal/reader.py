@@ -9,7 +9,13 @@ from typing import NamedTuple
 from runtrace.contract.limits import MIB
 from runtrace_sidecar.journal import files
 from runtrace_sidecar.journal.chunks import Payload, read_chunk
-from runtrace_sidecar.journal.deliveries import ENTRY_LENGTHS, SELECT_DELIVERIES, DeliveryRow
+from runtrace_sidecar.journal.counters import Amount
+from runtrace_sidecar.journal.deliveries import (
+    ENTRY_LENGTHS,
+    IS_SET_ASIDE,
+    SELECT_DELIVERIES,
+    DeliveryRow,
+)
 from runtrace_sidecar.journal.open_runs import read_segment
 from runtrace_sidecar.journal.pauses import IS_WAITING
 from runtrace_sidecar.spans import Segment
@@ -31,7 +37,7 @@ _ENDED_COLUMNS = f"""r.seq, run_id, trace_id, service, kind, name, status, code,
     started_at, ended_at, d.state AS delivery, d.reason, {IS_WAITING}"""
 _ENDED = f"""SELECT {_ENDED_COLUMNS} FROM runs r
     CROSS JOIN deliveries d ON d.id = (SELECT max(id) FROM deliveries WHERE id <= r.seq)"""
-_ENDED_BY_DELIVERY = f"""SELECT {_ENDED_COLUMNS} FROM deliveries d
+_ENDED_BY_DELIVERY = f"""SELECT {_ENDED_COLUMNS} FROM deliveries d NOT INDEXED
     CROSS JOIN runs r ON r.seq >= d.id AND r.seq < min(d.id + d.entries, :before)"""
 # A run that was ended as lost stays so, even if its host comes back.
 _STILL_OPEN = "open_runs WHERE run_id NOT IN (SELECT run_id FROM lost_runs)"
@@ -151,10 +157,17 @@ class Reader:
 
     def oldest_pending(self) -> float | None:
         """When the oldest unconfirmed span arrived, in Unix seconds."""
-        query = "SELECT received_at FROM deliveries WHERE state = 'pending' ORDER BY id LIMIT 1"
+        query = f"""SELECT min(received_at) FROM deliveries WHERE id IN (
+            (SELECT min(id) FROM deliveries WHERE state = 'pending' AND reason = ''),
+            (SELECT min(id) FROM deliveries WHERE {IS_SET_ASIDE}))"""
         with self._snapshot() as db:
-            row = db.execute(query).fetchone()
-        return row[0] if row else None
+            [(received_at,)] = db.execute(query)
+        return float(received_at) if received_at else None
+
+    def set_aside(self) -> Amount:
+        query = f"SELECT total(runs), total(spans) FROM deliveries WHERE {IS_SET_ASIDE}"
+        with self._snapshot() as db:
+            return Amount(*map(int, db.execute(query).fetchone()))
 
 
 def _runs_where(db: sqlite3.Connection, condition: str, value: str) -> list[StoredRun]:

@@ -37,7 +37,9 @@ CREATE TABLE IF NOT EXISTS deliveries (
     size INTEGER NOT NULL, service TEXT NOT NULL, received_at REAL NOT NULL, state TEXT NOT NULL,
     reason TEXT NOT NULL
 );
-CREATE INDEX IF NOT EXISTS deliveries_by_state ON deliveries (state);
+CREATE INDEX IF NOT EXISTS deliveries_by_state ON deliveries (state, reason);
+-- The deliveries that format 1 failed for what may have been the backend's state, not theirs.
+CREATE TABLE IF NOT EXISTS unjudged (id INTEGER PRIMARY KEY);
 
 -- The latest part of each open run, and the span that the run is in.
 CREATE TABLE IF NOT EXISTS open_runs (

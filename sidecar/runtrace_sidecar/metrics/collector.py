@@ -13,7 +13,9 @@ from runtrace import __version__
 from runtrace.contract.labels import OVERFLOW, label
 from runtrace.contract.model import Report
 from runtrace.contract.refusals import LOSSES
-from runtrace_sidecar.journal.counters import Counters
+from runtrace_sidecar.exporter.health import Health
+from runtrace_sidecar.exporter.outcomes import Cause
+from runtrace_sidecar.journal.counters import Amount, Counters
 from runtrace_sidecar.journal.journal import Journal
 from runtrace_sidecar.journal.reader import Reader
 from runtrace_sidecar.metrics.families import Samples, counter, gauge, histogram
@@ -44,14 +46,14 @@ class SidecarCollector(Collector):
         totals: Totals,
         plugins: Plugins,
         refused_requests: Counter[str],
-        backend_errors: Counter[str] | None,
+        backend: Health | None,
     ) -> None:
         self._journal = journal
         self._reader = Reader(journal.path)
         self._totals = totals
         self._plugins = plugins
         self._refused_requests = refused_requests
-        self._backend_errors = backend_errors
+        self._backend = backend
 
     def collect(self) -> Iterable[Metric]:
         ledger = self._journal.counters
@@ -65,6 +67,8 @@ class SidecarCollector(Collector):
     # fmt: off
     def _delivery(self, ledger: Counters) -> Iterator[Metric]:
         losses = [ledger.lost(kind, service) for service in ledger.services() for kind in LOSSES]
+        losses += [each for each in ledger.losses() if each.kind not in LOSSES]  # Of old releases.
+        set_aside = self._reader.set_aside() if ledger.held("pending").spans else Amount()
 
         def lost(outcome: str, unit: str) -> dict[Values, float]:
             return {
@@ -89,8 +93,10 @@ class SidecarCollector(Collector):
                 f"{noun} given up for lack of room or time.")
             yield gauge(f"{name}_pending", "", count(ledger.held("pending")),
                 f"{noun} in the journal that the destination has not confirmed yet.")
+            yield gauge(f"{name}_set_aside", "", count(set_aside),
+                f"The pending {unit} that the backend refuses while it takes others.")
             yield counter(f"{name}_retried", "", count(ledger.flow("retried")),
-                f"{noun} queued again by runtrace retry.")
+                f"{noun} queued again after they had failed, or had been kept in embedded mode.")
             yield counter(f"{name}_evicted", "", sum(lost("evicted", unit).values()),
                 f"Failed {unit} that were deleted for room.")
         yield gauge("last_loss_timestamp_seconds", "service outcome stage reason",
@@ -101,14 +107,18 @@ class SidecarCollector(Collector):
             "How long ago the oldest pending span arrived, or 0.")
 
     def _sidecar(self, ledger: Counters) -> Iterator[Metric]:
-        database = self._journal.database
+        database, health = self._journal.database, self._backend or Health()
+        outage = health.outage
         yield gauge("build_info", "version", {(__version__,): 1},
             "The sidecar's version.")
-        yield gauge("embedded_mode", "", self._backend_errors is None,
+        yield gauge("embedded_mode", "", self._backend is None,
             "1 if no backend is set, so that the journal is the destination.")
         yield counter("backend_errors", "cause",
-            {(cause,): n for cause, n in dict(self._backend_errors or {}).items()},
+            {(cause,): n for cause, n in health.errors.copy().items()},
             "Requests to the backend that failed, retried ones included.")
+        yield gauge("backend_failing", "cause",
+            {(cause.label,): bool(outage and outage.cause is cause) for cause in Cause},
+            "1 for the cause while the backend refuses all requests, so that runs stay pending.")
         yield counter("requests_refused", "reason",
             {(reason,): n for reason, n in dict(self._refused_requests).items()},
             "Whole requests that a door refused. The client was told.")

@@ -77,12 +77,12 @@ class Overview:
     def _backend(self) -> dict[str, Any] | None:
         if not self.exporter:
             return None
-        error_at, error = self.exporter.last_error or (0, None)
+        health = self.exporter.health
         return {
             "endpoint": str(self.backend),
-            "lastError": error and str(error),
-            "lastErrorAt": error_at * 1000 or None,
-            "failing": error_at > (self.exporter.last_success or 0),
+            "lastError": health.last_error and str(health.last_error),
+            "lastErrorAt": health.last_error_at * 1000 or None,
+            "failing": health.outage is not None,
         }
 
     def agents(self) -> dict[str, Any]:

@@ -54,6 +54,14 @@ def finish(db: sqlite3.Connection) -> None:
     db.executemany(
         "INSERT INTO counters VALUES (?, ?)", [(key.as_text(), n) for key, n in counters.items()]
     )
+    # A run was rejected for its own fault if those beside it passed, but not if all were rejected.
+    db.execute(
+        """INSERT INTO unjudged SELECT id FROM (
+            SELECT id, reason, lag(reason) OVER by_id AS earlier, lead(reason) OVER by_id AS later
+            FROM deliveries WINDOW by_id AS (ORDER BY id)
+        ) WHERE reason IN ('backend_unauthorized', 'backend_error')
+            OR (reason = 'backend_rejected' AND reason IN (earlier, later))"""
+    )
     db.execute("DROP TABLE ledger")
     db.execute("DROP TABLE batches")
 
