@@ -20,7 +20,7 @@ test: .venv/.dev $(JS) ## Everything that needs no third-party server
 	$(BIN)/python $(PYTEST) -m "not backends"
 
 test-backends: .venv/.dev $(JS) ## Real backends and a browser; needs Go and apt
-	scripts/install-tool.sh jaeger otelcol phoenix docker-compose prometheus alertmanager chromium
+	scripts/install-tool.sh jaeger otelcol phoenix docker-compose prometheus alertmanager chromium nginx
 	$(BIN)/python -m pytest --quiet -m backends
 
 test-lowest: .venv/.dev ## The plugin and both doors on the oldest dependencies that we allow

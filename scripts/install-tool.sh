@@ -81,6 +81,7 @@ for tool in "$@"; do
     prometheus) debian promtool prometheus ;;
     alertmanager) debian amtool prometheus-alertmanager ;;
     chromium) debian chromium chromium fonts-dejavu-core ;;
+    nginx) debian nginx nginx ;;
     *) echo "Unknown tool: $tool" >&2; exit 2 ;;
   esac
 done

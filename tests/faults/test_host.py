@@ -1,12 +1,18 @@
 """What the Python plugin costs the program that holds it, and what it leaves alone."""
 
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
+from runtrace.export.delivery import HEARTBEAT_SECONDS
+from runtrace.export.transport import Connection
 from tests.support.backend import Reply
-from tests.support.hosts import PRELUDE
+from tests.support.hosts import PRELUDE, spool_folder, spooled_runs
 from tests.support.otlp import outline
 from tests.support.runs import a_run
+from tests.support.waiting import until
 
 
 def test_runs_that_are_open_at_exit_are_sent_as_abandoned(stack, run_script):
@@ -96,3 +102,70 @@ def test_a_log_that_blocks_holds_up_no_run(stack, caplog, monkeypatch):
             host.submit(lambda: stack.plugin.run("a").end()).result(10)
         finally:
             release.set()
+
+
+@pytest.mark.parametrize("service", ["'same'", "f's{number}'"])
+@pytest.mark.parametrize("state", ["up", "away"])
+def test_a_plugin_for_each_request_leaks_nothing(state, service, new_sidecar, run_script):
+    sidecar = new_sidecar(start=state == "up")
+    source = f"""{PRELUDE}
+for number in range(150):
+    runtrace.Plugin(service={service}).run("a").end()
+deadline = time.monotonic() + 20
+while threading.active_count() > 30 and time.monotonic() < deadline:
+    time.sleep(0.02)
+print(threading.active_count(), len(os.listdir("/dev/fd")))
+"""
+    threads, files = map(
+        int, run_script(source, {"RUNTRACE_ENDPOINT": sidecar.grpc}).stdout.split()
+    )
+    assert max(threads, files) <= (8 if service == "'same'" else 30)
+    if state == "up":
+        assert sidecar.metrics()("traces_received_total") == 150
+    else:
+        assert len(spooled_runs(spool_folder(sidecar.grpc))) == 150
+
+
+def test_plugins_that_share_an_exporter_keep_their_own_counts_and_lives(stack, new_plugin):
+    other = new_plugin(stack.sidecar.grpc, stack.service)
+    still_open = stack.plugin.run("open")
+    other.run("a").end()
+    other.export({})
+    assert not other.shutdown()
+    still_open.end()
+    assert outline(stack.spans()) == ["invoke_agent open", "invoke_agent a"]
+    counts = [(each.stats().exported, each.stats().failed) for each in (stack.plugin, other)]
+    assert counts == [(1, 0), (1, 1)]
+
+
+def test_many_plugins_wait_for_one_deadline_at_exit(new_sidecar, run_script):
+    """One after another, they would outlast the script's time limit."""
+    source = f"""{PRELUDE}
+plugins = [runtrace.Plugin(service=str(number), spool_dir=False) for number in range(40)]
+for each in plugins:
+    each.run("a").end()
+"""
+    result = run_script(source, {"RUNTRACE_ENDPOINT": new_sidecar(start=False).grpc}, timeout=40)
+    assert result.stderr.count("1 dropped (shutdown)") == 40
+
+
+def test_flush_waits_only_for_what_ended_before_it(stack, monkeypatch):
+    export = Connection.export
+
+    def while_another_run_ends(connection, request):
+        stack.plugin.run("later").end()
+        return export(connection, request)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Connection, "export", while_another_run_ends)
+        stack.plugin.run("mine").end()
+        assert stack.plugin.flush(None)
+    assert "invoke_agent mine" in outline(stack.spans())
+
+
+def test_an_idle_plugin_sleeps_until_its_heartbeat(stack):
+    stack.plugin.run("a").end()
+    assert stack.plugin.flush()
+    exporter = stack.plugin._hub._exporter
+    until(lambda: exporter.open_runs.due_at == math.inf)
+    assert exporter._next_call_at() - exporter.delivery.answered_at > HEARTBEAT_SECONDS - 1
