@@ -116,9 +116,8 @@ while threading.active_count() > 30 and time.monotonic() < deadline:
     time.sleep(0.02)
 print(threading.active_count(), len(os.listdir("/dev/fd")))
 """
-    threads, files = map(
-        int, run_script(source, {"RUNTRACE_ENDPOINT": sidecar.grpc}).stdout.split()
-    )
+    result = run_script(source, {"RUNTRACE_ENDPOINT": sidecar.grpc})
+    threads, files = map(int, result.stdout.split())
     assert max(threads, files) <= (8 if service == "'same'" else 30)
     if state == "up":
         assert sidecar.metrics()("traces_received_total") == 150

@@ -12,8 +12,9 @@ HANDLERS = {
     "one that resets itself": "def handler(*_):\n    signal.signal(14, signal.SIG_IGN); fire()",
 }
 INTERRUPTED = f"""{PRELUDE}
-import contextvars, dis, json, random, traceback
+import contextvars, json, random
 from runtrace.plugin.adapter import contained
+from runtrace.recorder import context
 
 class Adapter:
     recorder, active = plugin.recorder, True
@@ -30,7 +31,7 @@ def until_fired():
     signal.signal(signal.SIGALRM, handler)
     signal.setitimer(signal.ITIMER_REAL, random.uniform(0.00002, 0.0004))
     while not fired:
-        with plugin.run("a") as run, run.model("m") as call:
+        with plugin.session("s"), plugin.run("a") as run, run.model("m") as call:
             call.set(step=1, other=[1])
             Adapter().hook(run)
         call.usage(input_tokens=1)
@@ -38,25 +39,18 @@ def until_fired():
             "startedAt": "2027-01-02T09:00:00Z", "endedAt": "2027-01-02T09:00:01Z"}})
         plugin.flush(0)
 
-def precedes_any_try(error):
-    '''No Python code can guard the first instruction of `__enter__` or `__exit__`.'''
-    return any(
-        frame.f_code.co_name in ("__enter__", "__exit__") and line == frame.f_code.co_firstlineno
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    )
-
-def round():
+def one_round():
     try:
         until_fired()
-    except ERROR as error:
-        return "unguardable" if precedes_any_try(error) else plugin.current() and "still current"
+    except ERROR:
+        return context.current() and "still current"
     return "swallowed"
 """
 ROUNDS = """
 outcomes = []
 for _ in range(1000):
     fired, open_runs = False, plugin.stats().open_runs
-    outcome = contextvars.copy_context().run(round)
+    outcome = contextvars.copy_context().run(one_round)
     outcomes.append(outcome or (plugin.stats().open_runs > open_runs and "left open"))
 plugin.flush(20)
 print(json.dumps([outcomes, plugin.flush(20), vars(plugin.stats())]), flush=True)
@@ -78,7 +72,7 @@ def test_a_handlers_exception_reaches_the_host_and_corrupts_nothing(
     result = run_script(f"ERROR = {error}\n{INTERRUPTED}\n{HANDLERS[handler]}\n{ROUNDS}", stack.env)
     assert result.stderr == ""
     outcomes, is_flushed, stats = json.loads(result.stdout)
-    assert set(outcomes) <= {False, "unguardable"}
+    assert set(outcomes) == {False}
     assert is_flushed
     assert [stats[key] for key in ("failed", "dropped", "queued", "active", "errors")] == [0] * 5
     spans = stack.spans()

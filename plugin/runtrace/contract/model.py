@@ -10,7 +10,8 @@ from msgspec import Meta, Struct, field
 
 Time = TypeVar("Time")
 Id = Annotated[str, Meta(min_length=1)]
-Count = Annotated[int, Meta(ge=0, le=2**53)]
+MAX_COUNT = 2**53
+Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
 Status = Literal["completed", "failed", "cancelled", "paused", "running"]
 Attributes = dict[str, Any]
 

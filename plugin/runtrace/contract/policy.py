@@ -14,7 +14,7 @@ from runtrace.contract import metadata
 from runtrace.contract.content import CODE, FREE_TEXT, free_text_in
 from runtrace.contract.limits import MAX_ITEMS, MAX_NAME_CHARS
 from runtrace.contract.metadata import Form, Metadata
-from runtrace.contract.model import Annotation, Attributes, Content, Count, RunTrace
+from runtrace.contract.model import MAX_COUNT, Annotation, Attributes, Content, RunTrace
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 PLAIN_TYPES: dict[Form, type] = {
@@ -158,6 +158,12 @@ def _number(value: object, kind: Any) -> Any:
         return None
 
 
+def _count(value: object) -> int | None:
+    # Not as a `Count`: msgspec would hash that type, and lose an exception that a signal raises.
+    number = _number(value, int)
+    return number if number is not None and 0 <= number <= MAX_COUNT else None
+
+
 def _paths(paths: object) -> list[list[int | str]] | None:
     """nom's issue paths. An object's keys may be data, so only identifier-like ones pass."""
     if not (isinstance(paths, list) and all(isinstance(path, list) for path in paths)):
@@ -176,7 +182,7 @@ _IN_FORM: dict[Form, Callable[[object], object]] = {
     "id": _text,
     "implied": _text,
     "code": _code,
-    "count": lambda value: _number(value, Count),
+    "count": _count,
     "number": lambda value: _number(value, float),
     "flag": lambda value: value if isinstance(value, bool) else None,
     "paths": _paths,

@@ -65,8 +65,9 @@ def prepare_root(named: Path | None) -> Path:
 
 def make_shared_folder(folder: Path) -> None:
     """Open to the group of the folder above it, whatever the umask, if that folder is."""
-    if folder.is_dir():
-        return
+    with suppress(FileNotFoundError):  # `is_dir` would swallow a signal handler's TimeoutError.
+        if stat.S_ISDIR(folder.stat().st_mode):
+            return
     folder.mkdir(0o700, parents=True, exist_ok=True)
     above = folder.parent.stat().st_mode
     if above & stat.S_IWGRP and not above & stat.S_ISVTX:

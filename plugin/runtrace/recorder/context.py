@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from types import FrameType, TracebackType
 from typing import Self
 
-from runtrace.recorder.frames import is_working
+from runtrace.recorder.frames import is_working, reaches_its_try
 
 _GENERATOR_FLAGS = 0x20 | 0x200  # inspect.CO_GENERATOR and CO_ASYNC_GENERATOR
 _CONTEXTLIB = vars(contextlib)
@@ -27,6 +27,7 @@ class Scope:
     _in_generator = False
     _was_entered = False
 
+    @reaches_its_try
     def __enter__(self, depth: int = 1) -> Self:
         try:
             if self._was_entered:  # It keeps its first place, or the chain of scopes could loop.

@@ -1,8 +1,12 @@
-"""Tells whether a generator stands at a `yield`."""
+"""The two things that only bytecode can do. Both fail safe on a Python that we have not tested."""
 
 import sys
+from collections.abc import Callable
 from opcode import opmap
 from types import FrameType
+from typing import TypeVar
+
+F = TypeVar("F", bound=Callable[..., object])
 
 KNOWS_BYTECODE = sys.implementation.name == "cpython" and sys.version_info < (3, 16)
 _RESUME = opmap.get("RESUME")
@@ -27,3 +31,18 @@ def is_working(generator: FrameType) -> bool:
     if at >= len(code) or code[at] != _RESUME:
         return True
     return code[at + 1] & _REASON_MASK not in (_AFTER_YIELD, _AFTER_YIELD_FROM)
+
+
+def reaches_its_try(function: F) -> F:
+    """Keep signal handlers from running between a call and the `try` that opens the function.
+
+    CPython runs them at a function's first instruction, which no `try` covers. An exception there
+    would skip an `__exit__`, and leave its run open and the parent of all later ones. It does not
+    run them at the same instruction after a `yield from`, so we mark it as that. On a Python that
+    we have not tested, the function stays as it is.
+    """
+    code = bytearray(function.__code__.co_code)
+    if KNOWS_BYTECODE and code[0] == _RESUME and code[1] == 0:
+        code[1] = _AFTER_YIELD_FROM
+        function.__code__ = function.__code__.replace(co_code=bytes(code))
+    return function

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from runtrace.contract import ids
 from runtrace.recorder.context import Scope, current
+from runtrace.recorder.frames import reaches_its_try
 from runtrace.recorder.values import text
 
 _SAVED_FORM = "runtrace/1"
@@ -47,7 +48,15 @@ class Session:
     def __enter__(self) -> None:
         Labelled(self, self._labels()).__enter__(2)
 
+    @reaches_its_try
     def __exit__(self, *error: object) -> None:
+        try:
+            self._leave()
+        except BaseException:  # From a signal handler, which must not leave these labels on.
+            self._leave()
+            raise
+
+    def _leave(self) -> None:
         scope = current()
         while scope and not (isinstance(scope, Labelled) and scope.session is self):
             scope = scope.outer

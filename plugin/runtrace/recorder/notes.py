@@ -63,8 +63,8 @@ class Notes(Struct, gc=False):
         if len(kept) < len(said) or self.withheld_keys:
             keys = self.withheld_keys = self.withheld_keys or set()
             self.withheld -= len(keys)
-            keys |= said.keys()
-            keys -= kept.keys()
+            keys.update(said)
+            keys.difference_update(kept)
             self.withheld += len(keys)
             if len(keys) > _MAX_WITHHELD_KEYS:
                 keys.clear()

@@ -16,6 +16,7 @@ from runtrace.contract.model import Cost, Link, Usage
 from runtrace.recorder import totals
 from runtrace.recorder.context import current
 from runtrace.recorder.described import Described, contained
+from runtrace.recorder.frames import reaches_its_try
 from runtrace.recorder.host_safety import locked
 from runtrace.recorder.lineage import Labels, Place
 from runtrace.recorder.sink import Sink
@@ -73,6 +74,7 @@ class Span(Described):
         if run._ended_at:
             run._sink.follow(run)
 
+    @reaches_its_try
     def __exit__(
         self,
         kind: type[BaseException] | None,
