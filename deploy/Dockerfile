@@ -9,7 +9,8 @@ RUN python -m venv --without-pip /opt/runtrace \
 
 FROM python:3.11-slim
 COPY --from=build /opt/runtrace /opt/runtrace
-RUN install --directory --owner 65532 --group 65532 --mode 700 /data
+RUN install --directory --owner 65532 --group 65532 --mode 700 /data \
+ && install --directory --owner 65532 --group 65532 --mode 2770 /spool
 USER 65532:65532
 ENV PATH=/opt/runtrace/bin:$PATH \
     RUNTRACE_DATA_DIR=/data \

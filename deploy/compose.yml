@@ -7,7 +7,8 @@ x-runtrace: &runtrace
   cap_drop: [ALL]
   restart: unless-stopped
 
-x-tokens: &tokens
+x-shared: &shared
+  RUNTRACE_SPOOL_DIR: /spool
   RUNTRACE_TOKEN: ${RUNTRACE_TOKEN:?run make stack}
   RUNTRACE_ADMIN_TOKEN: ${RUNTRACE_ADMIN_TOKEN:?run make stack}
 
@@ -15,17 +16,21 @@ services:
   sidecar:
     <<: *runtrace
     environment:
-      <<: *tokens
+      <<: *shared
       RUNTRACE_GRPC: 0.0.0.0:4327
       RUNTRACE_HTTP: 0.0.0.0:4328
       RUNTRACE_TRACE_URL: http://127.0.0.1:16686/trace/{traceId}
       OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
     ports: ["127.0.0.1:4327:4327", "127.0.0.1:4328:4328"]
-    volumes: [journal:/data]
+    volumes: [journal:/data, spool:/spool]
 
+  # Stands in for your agent, which needs the same spool and group, whatever its user is.
   demo:
     <<: *runtrace
-    environment: *tokens
+    environment: *shared
+    group_add: ["65532"]
+    volumes: [spool:/spool]
+    tmpfs: [/tmp]
     init: true
     entrypoint: [sh, -c, "while true; do runtrace demo --to http://sidecar:4328; sleep 10; done"]
     healthcheck: {disable: true}
@@ -71,3 +76,4 @@ services:
 
 volumes:
   journal:
+  spool: # Takes its group and mode from the sidecar's image.

@@ -11,30 +11,40 @@ spec:
     matchLabels: {app: agent}
   template:
     metadata:
-      labels: {app: agent}
+      # By the second label, the alerts know this target for a sidecar even if it never answers.
+      labels: {app: agent, runtrace: sidecar}
       annotations:
         prometheus.io/scrape: "true"
         prometheus.io/port: "4329"
     spec:
-      securityContext: {fsGroup: 65532}
+      # Every container joins this group, which shares the spool whatever their users are.
+      securityContext: {fsGroup: 65532, fsGroupChangePolicy: OnRootMismatch}
       initContainers:
         - name: runtrace
           image: runtrace-sidecar:0.1.0 # Built from deploy/Dockerfile.
           restartPolicy: Always
+          # A pod gets traffic only while its native sidecars run, and a startup probe holds the
+          # agent back. So there is no probe, and a sidecar that exits restarts inside its container.
+          command:
+            - sh
+            - -c
+            - |
+              headers=/etc/runtrace/headers
+              if [ -e $headers ]; then set -- "$@" --headers-file=$headers; fi
+              trap 'kill $!; wait; exit' TERM
+              while true; do
+                runtrace "$@" & wait $!
+                echo "runtrace exited with $?, and starts again in 5 s" >&2
+                sleep 5 & wait $!
+              done
+            - sh
           # Both doors stay on the pod's loopback, so they need no token.
           args: [serve, --require-backend, --metrics=0.0.0.0:4329, --data-dir=/data/journal]
           env:
             - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: "http://otel-gateway:4318"}
+            - {name: RUNTRACE_SPOOL_DIR, value: /var/spool/runtrace}
           ports:
             - {name: metrics, containerPort: 4329}
-          # No readiness probe: a full journal must not take your agent out of service.
-          startupProbe:
-            httpGet: {path: /healthz, port: metrics}
-            periodSeconds: 1
-            failureThreshold: 120
-          livenessProbe:
-            httpGet: {path: /healthz, port: metrics}
-            timeoutSeconds: 5
           # From docs/performance.md. The limit leaves room for a request of the largest size.
           resources:
             requests: {cpu: 20m, memory: 100Mi}
@@ -46,11 +56,22 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: journal, mountPath: /data}
+            - {name: runtrace-spool, mountPath: /var/spool/runtrace}
+            # The whole folder: with subPath, a changed Secret would never show.
+            - {name: runtrace-backend, mountPath: /etc/runtrace, readOnly: true}
       containers:
         - name: agent
           image: your-agent
           env:
             - {name: OTEL_SERVICE_NAME, value: agent}
+            - {name: RUNTRACE_SPOOL_DIR, value: /var/spool/runtrace}
+          volumeMounts:
+            - {name: runtrace-spool, mountPath: /var/spool/runtrace}
+      volumes:
+        - {name: runtrace-spool, emptyDir: {}}
+        # Its key `headers` holds the backend's headers, if it needs any.
+        - name: runtrace-backend
+          secret: {secretName: runtrace-backend, optional: true, defaultMode: 0440}
   volumeClaimTemplates:
     - metadata: {name: journal}
       spec:

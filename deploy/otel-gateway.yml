@@ -1,6 +1,8 @@
 # An OpenTelemetry Collector (contrib) between many sidecars and one backend.
 # A sidecar's duty ends when this acknowledges, so it acknowledges only what is on disk: the queue
-# is fsynced, it retries without a limit, and there is no batch processor ahead of it.
+# is fsynced, and there is no batch processor ahead of it. It waits without a limit for a backend
+# that is away or busy, but it DROPS what the backend refuses, as for a bad token. So scrape its
+# metrics: dashboards/alerts.yml watches them.
 receivers:
   otlp:
     protocols:
@@ -33,8 +35,19 @@ exporters:
 service:
   extensions: [file_storage]
   telemetry:
+    resource:
+      service.name: runtrace-gateway # The alerts look for this.
     metrics:
-      level: none
+      readers:
+        - pull:
+            exporter:
+              prometheus:
+                host: ${env:GATEWAY_HOST:-127.0.0.1}
+                port: ${env:GATEWAY_METRICS_PORT:-8888}
+                # The alerts use the names with suffixes, whatever a release's default is.
+                without_type_suffix: false
+                without_units: false
+                with_resource_constant_labels: {included: [service.name]}
   pipelines:
     traces:
       receivers: [otlp]

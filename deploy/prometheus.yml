@@ -13,3 +13,6 @@ scrape_configs:
   - job_name: runtrace
     static_configs:
       - targets: [sidecar:4329]
+  - job_name: runtrace-gateway
+    static_configs:
+      - targets: [] # Add each Collector that runs otel-gateway.yml, such as otel-gateway:8888.

@@ -6,26 +6,45 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import yaml
 
+from runtrace.contract.refusals import LOSSES
+from runtrace_sidecar.exporter.outcomes import Cause
+from tests.support.environments import passes
 from tests.support.programs import Prometheus, Server, program, write_json
-from tests.support.runs import ROOT, some_runs
-from tests.support.sidecar import run
+from tests.support.runs import ROOT, a_run, a_span, some_runs
 from tests.support.waiting import free_port, until
 
-pytestmark = pytest.mark.backends
 DASHBOARDS = ROOT / "dashboards"
+GROUPS = yaml.safe_load((DASHBOARDS / "alerts.yml").read_text())["groups"]
+RULES = [rule for group in GROUPS for rule in group["rules"]]
+RUNBOOK = (ROOT / "docs/runbook.md").read_text()
+# A test of the docs keeps this page equal to a live scrape.
+SERIES = re.findall(
+    r"^\| `(runtrace_\w+)` \| (\w+) \| (.*?) \|", (ROOT / "docs/metrics.md").read_text(), re.M
+)
 
 
-def test_every_rule_is_shown_firing_and_quiet_and_has_a_runbook():
-    result = run([program("promtool"), "test", "rules", DASHBOARDS / "alerts_test.yml"])
-    assert result.returncode == 0, result.stdout + result.stderr
-    [group] = yaml.safe_load((DASHBOARDS / "alerts.yml").read_text())["groups"]
-    alerts = {rule["alert"]: rule for rule in group["rules"] if "alert" in rule}
-    assert set(
-        re.findall(r'alertname="(\w+)"', (DASHBOARDS / "alerts_test.yml").read_text())
-    ) == set(alerts)
-    assert re.findall(r"^## (\w+)$", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE) == list(
-        alerts
-    )
+@pytest.mark.backends
+def test_the_rules_pass_their_tests():
+    passes(program("promtool"), "test", "rules", *DASHBOARDS.glob("*_test.yml"))
+
+
+def test_the_rules_keep_every_label_of_every_counter():
+    [rule] = [each for each in RULES if each.get("record") == "runtrace:counter:value"]
+    kept = re.findall(r"\w+", re.search(r"max by \((.*?)\)", rule["expr"], re.DOTALL)[1])
+    labels = " ".join(labels for _, kind, labels in SERIES if kind != "gauge")
+    assert {"le", *re.findall(r"\w+", labels)} <= set(kept)
+
+
+def test_the_runbook_covers_every_cause_and_every_reason_for_a_loss():
+    words = [cause.name.lower() for cause in Cause] + [loss.reason for loss in LOSSES]
+    assert [word for word in words if f"`{word}`" not in RUNBOOK] == []
+
+
+def test_every_alert_has_a_test_and_a_runbook():
+    alerts = {rule["alert"]: rule for rule in RULES if "alert" in rule}
+    tests = (DASHBOARDS / "alerts_test.yml").read_text()
+    assert set(re.findall(r'alertname="(\w+)"', tests)) == set(alerts)
+    assert re.findall(r"^## (\w+)$", RUNBOOK, re.MULTILINE) == list(alerts)
     for name, rule in alerts.items():
         assert rule["labels"]["severity"] in ("critical", "warning")
         assert rule["annotations"].keys() == {"summary", "description", "runbook_url"}
@@ -62,6 +81,7 @@ def alertmanager(folder, address, webhook):
     return Server(folder, command, f"http://{address}/-/ready")
 
 
+@pytest.mark.backends
 def test_an_overflow_before_any_scrape_and_a_restart_reaches_a_webhook(
     new_sidecar, backend, new_plugin, webhook, tmp_path
 ):
@@ -81,8 +101,32 @@ def test_an_overflow_before_any_scrape_and_a_restart_reaches_a_webhook(
         Prometheus(tmp_path / "prometheus", [healthy, troubled], address) as prometheus,
     ):
         [alert] = until(lambda: webhook.alerts, 60)
-        assert len(prometheus.api("query", query="up == 1")["result"]) == 2
-        assert [each["labels"] for each in prometheus.api("alerts")["alerts"]] == [alert["labels"]]
+        assert prometheus.values("up") == [1, 1]
+        assert prometheus.alerts() == [alert["labels"]]
     assert alert["labels"]["alertname"] == "RunTraceExportsDropped"
     assert alert["labels"]["instance"] in troubled.metrics_url
     assert alert["annotations"]["description"] == "shop dropped runs at stage plugin: queue_full."
+
+
+@pytest.mark.backends
+def test_what_went_wrong_before_any_scrape_raises_its_alerts(new_sidecar, tmp_path):
+    hanging, deserted = new_sidecar(), new_sidecar("--host-timeout", 1)
+    hanging.send(some_runs(50, status="failed"))
+    long_ago = {"status": "running", "startedAt": "2020-01-01T00:00:00Z", "endedAt": None}
+    for sidecar, spool_fails in ((hanging, True), (deserted, False)):
+        report = json.dumps({"instance": "host", "openRuns": 1, "spoolFailing": spool_fails})
+        running = a_run(
+            part={"number": 1, "instance": "host"}, spans=[a_span(**long_ago)], **long_ago
+        )
+        sidecar.send([running], headers={"runtrace-report": report})
+    until(lambda: deserted.metrics()("runs_lost_with_host_total"))
+
+    with Prometheus(tmp_path / "prometheus", [hanging, deserted]) as prometheus:
+        until(lambda: prometheus.values("up") == [1, 1])
+        prometheus.wait_for_evaluations()
+        assert sorted(each["alertname"] for each in prometheus.alerts()) == [
+            "RunTraceRunsFailing",
+            "RunTraceRunsLostWithHost",
+            "RunTraceSpanOpenTooLong",
+            "RunTraceSpoolFailing",
+        ]

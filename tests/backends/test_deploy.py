@@ -6,8 +6,8 @@ import shutil
 import sys
 
 import pytest
-import yaml
 
+from tests.support.environments import passes
 from tests.support.programs import program
 from tests.support.runs import ROOT
 from tests.support.sidecar import run, runtrace
@@ -17,23 +17,17 @@ DEPLOY = ROOT / "deploy"
 TOKENS = {"RUNTRACE_TOKEN": "a", "RUNTRACE_ADMIN_TOKEN": "b"}
 
 
-def passes(*command, env=None, **options):
-    result = run(command, env, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
 def assert_valid_settings(*arguments, env):
     """With local addresses and folders in place of the container's, which `doctor` would touch."""
     local = [f"--{door}=127.0.0.1:0" for door in ("grpc", "http", "metrics")]
+    local.append("--spool-dir=false")
     env = {name: value for name, value in env.items() if not name.startswith("OTEL_")}
     assert runtrace("doctor", *arguments, *local, env=env).stdout.startswith("ok  settings")
 
 
 def test_prometheus_and_alertmanager():
-    assert "11 rules found" in passes(
-        program("promtool"), "check", "config", DEPLOY / "prometheus.yml"
-    )
+    checked = passes(program("promtool"), "check", "config", DEPLOY / "prometheus.yml")
+    assert "1 rule files found" in checked
     passes(program("amtool"), "check-config", DEPLOY / "alertmanager.yml")
 
 
@@ -53,11 +47,16 @@ def test_compose():
     assert all((DEPLOY / mount["source"]).exists() for mount in mounts if mount["type"] == "bind")
     assert_valid_settings(env=services["sidecar"]["environment"])
 
+    image = (DEPLOY / "Dockerfile").read_text()
+    [(group, folder)] = re.findall(r"--group (\d+) --mode 2770 (\S+)", image)
+    assert services["demo"]["group_add"] == [group]
+    for each in (services["sidecar"], services["demo"]):
+        assert each["environment"]["RUNTRACE_SPOOL_DIR"] == folder
+        assert {mount["target"]: mount["source"] for mount in each["volumes"]}[folder] == "spool"
+
 
 def test_kubernetes():
     passes(program("kubernetes-validate"), "--strict", DEPLOY / "kubernetes.yml")
-    pod = yaml.safe_load((DEPLOY / "kubernetes.yml").read_text())["spec"]["template"]["spec"]
-    assert_valid_settings(*pod["initContainers"][0]["args"][1:], env={})
 
 
 def test_the_dockerfiles_build_step_works_on_the_files_that_it_copies(tmp_path):

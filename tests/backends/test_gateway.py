@@ -4,29 +4,60 @@ from collections import Counter
 import pytest
 
 from runtrace.contract import ids
-from tests.support.programs import Jaeger, Server, program
-from tests.support.runs import ROOT, recorded
+from tests.support.backend import Reply
+from tests.support.programs import Jaeger, Prometheus, Server, program
+from tests.support.runs import ROOT, recorded, some_runs
 from tests.support.waiting import free_port, until
 
 pytestmark = pytest.mark.backends
 
 
+class Gateway(Server):
+    def __init__(self, folder, backend):
+        self.ports = {name: free_port() for name in ("GRPC", "HTTP", "METRICS")}
+        self.url = f"http://127.0.0.1:{self.ports['HTTP']}"
+        env = {f"GATEWAY_{name}_PORT": str(port) for name, port in self.ports.items()}
+        env |= {"GATEWAY_DATA_DIR": str(folder / "queue"), "GATEWAY_BACKEND": backend}
+        command = [program("otelcol"), "--config", ROOT / "deploy/otel-gateway.yml"]
+        super().__init__(folder, command, self.url, env)
+
+
+def test_what_the_gateway_drops_raises_an_alert_but_what_it_retries_does_not(
+    new_sidecar, new_backend, tmp_path
+):
+    backend = new_backend("grpc")
+    gateway = Gateway(tmp_path / "gateway", backend.url)
+    sidecar = new_sidecar(env={"OTEL_EXPORTER_OTLP_ENDPOINT": gateway.url})
+    metrics = f"127.0.0.1:{gateway.ports['METRICS']}"
+
+    def alerts():
+        prometheus.wait_for_evaluations()
+        return {each["alertname"] for each in prometheus.alerts()}
+
+    with Prometheus(tmp_path / "prometheus", [sidecar], gateways=[metrics]) as prometheus:
+        backend.behaviour = lambda body: Reply(503)
+        with gateway:
+            sidecar.send(some_runs(3))
+            until(lambda: prometheus.values("otelcol_exporter_queue_size") == [1])
+            assert alerts() == {"RunTraceGatewayBacklog"}
+            backend.heal()
+            until(lambda: prometheus.values("otelcol_exporter_sent_spans_total") == [3])
+            assert alerts() == set()
+
+            backend.behaviour = lambda body: Reply(401)
+            sidecar.send(some_runs(5))
+            until(lambda: prometheus.values("otelcol_exporter_send_failed_spans_total") == [5])
+            assert alerts() == {"RunTraceGatewayDroppedSpans"}
+            assert (sidecar.drained().losses(), len(backend.spans())) == ({}, 3)
+        until(lambda: "RunTraceGatewayDown" in alerts())
+
+
 def test_three_sidecars_a_kill_and_a_gateway_outage_leave_every_tree_whole(new_sidecar, tmp_path):
     runs = recorded()
     random.Random(3).shuffle(runs)
-    jaeger, grpc, http = Jaeger(tmp_path / "jaeger"), free_port(), free_port()
-    settings = {
-        "GRPC_PORT": grpc,
-        "HTTP_PORT": http,
-        "DATA_DIR": tmp_path / "queue",
-        "BACKEND": jaeger.otlp["grpc"],
-    }
-    gateway = Server(
-        tmp_path / "gateway",
-        [program("otelcol"), "--config", ROOT / "deploy/otel-gateway.yml"],
-        f"http://127.0.0.1:{http}/",
-        {f"GATEWAY_{name}": str(value) for name, value in settings.items()},
-    )
+    jaeger = Jaeger(tmp_path / "jaeger")
+    gateway = Gateway(tmp_path / "gateway", jaeger.otlp["grpc"])
+    grpc, http = gateway.ports["GRPC"], gateway.ports["HTTP"]
     sidecars = [
         new_sidecar(
             env={

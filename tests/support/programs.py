@@ -91,12 +91,18 @@ class Jaeger(Server):
 class Prometheus(Server):
     """Runs deploy/prometheus.yml with local addresses, and at a quicker pace."""
 
-    def __init__(self, folder, sidecars, alertmanager=None):
+    def __init__(self, folder, sidecars=(), alertmanager=None, gateways=(), other_jobs=()):
         config = yaml.safe_load((ROOT / "deploy" / "prometheus.yml").read_text())
         config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
         config["rule_files"] = [str(ROOT / "dashboards" / "alerts.yml")]
-        [job], [manager] = config["scrape_configs"], config["alerting"]["alertmanagers"]
-        job["static_configs"][0]["targets"] = [each.metrics_url.split("/")[2] for each in sidecars]
+        [manager] = config["alerting"]["alertmanagers"]
+        targets = {
+            "runtrace": [each.metrics_url.split("/")[2] for each in sidecars],
+            "runtrace-gateway": list(gateways),
+        }
+        for job in config["scrape_configs"]:
+            job["static_configs"][0]["targets"] = targets[job["job_name"]]
+        config["scrape_configs"] += other_jobs
         manager["static_configs"][0]["targets"] = [alertmanager] if alertmanager else []
         address = f"127.0.0.1:{free_port()}"
         self.url = f"http://{address}"
@@ -113,6 +119,25 @@ class Prometheus(Server):
         answer = web.get(f"{self.url}/api/v1/{path}", params=params).json()
         assert answer["status"] == "success", (params, answer)
         return answer["data"]
+
+    def values(self, query):
+        return [float(each["value"][1]) for each in self.api("query", query=query)["result"]]
+
+    def alerts(self):
+        """The labels of those that fire, and of those that will once their `for` has passed."""
+        return [each["labels"] for each in self.api("alerts")["alerts"]]
+
+    def wait_for_evaluations(self, count=3):
+        """Of every group of rules, from now on. Fails if a rule does."""
+
+        def latest():
+            groups = self.api("rules")["groups"]
+            assert not [rule for each in groups for rule in each["rules"] if rule.get("lastError")]
+            return {(each["name"], each["lastEvaluation"]) for each in groups}
+
+        for _ in range(count):
+            before = latest()
+            until(lambda before=before: before.isdisjoint(latest()))
 
 
 def write_json(path, config):
