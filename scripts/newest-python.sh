@@ -8,7 +8,9 @@ if command -v micromamba >/dev/null; then
     micromamba create --quiet --yes --prefix "$home" --channel conda-forge python >&2
   echo "$home/bin/python"
 else
-  UV_PYTHON_INSTALL_DIR=$home uv python install --quiet --no-bin 3 >&2 ||
+  export UV_PYTHON_INSTALL_DIR=$home
+  uv python install --quiet --no-bin 3 >&2 ||
     echo "No Python could be downloaded, so this takes one that is installed." >&2
-  UV_PYTHON_INSTALL_DIR=$home uv python find --system --no-project 3
+  newest=$(uv python list --only-installed cpython | awk 'NR == 1 { print $1 }')
+  uv python find --system --no-project "$newest"
 fi

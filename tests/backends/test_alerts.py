@@ -112,13 +112,13 @@ def test_an_overflow_before_any_scrape_and_a_restart_reaches_a_webhook(
 def test_what_went_wrong_before_any_scrape_raises_its_alerts(new_sidecar, tmp_path):
     hanging, deserted = new_sidecar(), new_sidecar("--host-timeout", 1)
     hanging.send(some_runs(50, status="failed"))
-    long_ago = {"status": "running", "startedAt": "2020-01-01T00:00:00Z", "endedAt": None}
+    long_ago = {"status": "running", "startedAt": "2020-01-01T00:00:00Z"}
     for sidecar, spool_fails in ((hanging, True), (deserted, False)):
         report = json.dumps({"instance": "host", "openRuns": 1, "spoolFailing": spool_fails})
         running = a_run(
             part={"number": 1, "instance": "host"}, spans=[a_span(**long_ago)], **long_ago
         )
-        sidecar.send([running], headers={"runtrace-report": report})
+        assert sidecar.send([running], headers={"runtrace-report": report})["accepted"] == 1
     until(lambda: deserted.metrics()("runs_lost_with_host_total"))
 
     with Prometheus(tmp_path / "prometheus", [hanging, deserted]) as prometheus:
