@@ -1,17 +1,19 @@
 """A real `runtrace serve` process.
 
-Under `make test-plugin` only SIDECAR_PYTHON has the sidecar's package, so import it where needed.
+Under `make test-plugin` only SIDECAR_PYTHON has the sidecar's package, so nothing here imports it.
 """
 
 import json
 import os
 import re
+import sqlite3
 import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
 
 import psutil
+import zstandard
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.waiting import free_port, until, web
@@ -142,12 +144,10 @@ class Sidecar:
 
     def everything_written(self):
         """The journal, raw and decompressed, the metrics and the log, as bytes."""
-        from runtrace_sidecar.journal.chunks import decompress
-        from runtrace_sidecar.journal.files import open_for_reading
-
         files = b"".join(file.read_bytes() for file in self.data.iterdir())
-        with closing(open_for_reading(self.data / "journal.db")) as db:
+        journal = f"{(self.data / 'journal.db').as_uri()}?mode=ro"
+        with closing(sqlite3.connect(journal, uri=True)) as db:
             for table, column in COMPRESSED.items():
                 for (stored,) in db.execute(f"SELECT {column} FROM {table}"):
-                    files += decompress(stored)
+                    files += zstandard.decompress(stored)
         return files + self.metrics().text.encode() + self.log.encode()
