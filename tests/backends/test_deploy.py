@@ -67,9 +67,8 @@ def test_the_dockerfiles_build_step_works_on_the_files_that_it_copies(tmp_path):
                 ROOT / name, tmp_path / name
             )
     step = re.search(r"^RUN (python .*?[^\\])$", dockerfile, re.MULTILINE | re.DOTALL)[1]
-    step = step.replace("/opt/runtrace", str(tmp_path / "opt")).replace(
-        "pip --", "python -m pip --"
-    )
+    step = step.replace("/opt/runtrace", str(tmp_path / "opt"))
+    step = step.replace("pip --python", "python -m uv tool run pip --python")
     passes("sh", "-c", step.replace("python -m", f"{sys.executable} -m"), cwd=tmp_path)
     env = dict(re.findall(r"(RUNTRACE_\w+)=(\S+)", dockerfile))
     refusal = run([tmp_path / "opt/bin/runtrace", "serve"], env)
