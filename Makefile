@@ -10,7 +10,7 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 # The tests start hundreds of processes, which should not each compile the package.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-backends test-lowest test-plugin lint bench faults jaeger stack dashboards proto pins
+.PHONY: demo test test-backends test-lowest test-oldest test-plugin lint bench faults jaeger stack dashboards proto pins
 
 demo: .venv/.runtime ## Run a scripted workflow through a sidecar of its own
 	@$(BIN)/runtrace demo
@@ -28,6 +28,17 @@ test-lowest: .venv/.dev ## The plugin and both doors on the oldest dependencies 
 	$(UV) pip install --python .venv-lowest --resolution lowest-direct --editable . --group test
 	.venv-lowest/bin/python $(PYTEST) -k "not node" \
 		tests/plugin tests/queue tests/processors tests/sidecar tests/faults/test_host*.py
+
+# The floors in pyproject.toml, with the clients of their day. The OpenAI Agents SDK and Strands are
+# at their floors in `make test`.
+OLDEST := langgraph==1.2.7 pydantic-ai-slim==2.3.0 langchain==1.3.11 langchain-core==1.4.8 \
+	langchain-openai==1.3.3 langchain-anthropic==1.4.8 openai==2.44.0 anthropic==0.116.0
+
+test-oldest: .venv/.dev ## The adapters on the oldest runtimes that we support
+	$(UV) venv --clear .venv-oldest
+	$(UV) pip install --python .venv-oldest --editable '.[openai,anthropic]' --group test $(OLDEST)
+	.venv-oldest/bin/python $(PYTEST) tests/adapters --ignore tests/adapters/test_openai_agents.py \
+		-m "not newest" -k "not openai_agents and not strands"
 
 test-plugin: .venv/.dev ## The plugin's distribution alone, on the oldest and the newest that we can get
 	$(call test-plugin-on,3.11,lowest-direct)

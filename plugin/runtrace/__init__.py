@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from runtrace.plugin import Plugin, Run, Span, Stats
+    from runtrace.plugin import Plugin, Run, Span, Stats, attach
 
-__all__ = ["Plugin", "Run", "Span", "Stats"]
+__all__ = ["Plugin", "Run", "Span", "Stats", "attach"]
 __version__ = "0.1.0"
 
 

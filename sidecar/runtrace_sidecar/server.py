@@ -79,7 +79,7 @@ class Sidecar:
         if exporter:
             exporter.start()
             parts.callback(exporter.drain, _DRAIN_SECONDS)
-        policy = Policy(settings.content, settings.allowed_attributes)
+        policy = Policy(settings.content, settings.allowed_attributes, settings.redact)
         spool = SpoolFolders(settings.spool_dir, journal.id) if settings.sweeps_spool else None
         ingest = Ingest(journal, policy, embedded=not backend, spool=spool)
         parts.callback(ingest.close)

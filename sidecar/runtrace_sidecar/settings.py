@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from runtrace.contract.addresses import is_loopback
 from runtrace.contract.limits import MIB
+from runtrace.contract.masking import redactor
 from runtrace_sidecar.errors import UserError
 
 MIN_DISK = 8 * MIB
@@ -67,6 +68,7 @@ class Settings:
     max_disk: int
     content: frozenset[str] = frozenset()
     allowed_attributes: frozenset[str] = frozenset()
+    redact: tuple[str, ...] = ()
     allowed_origins: frozenset[str] = frozenset()
     token: str | None = field(default=None, repr=False)
     admin_token: str | None = field(default=None, repr=False)
@@ -97,6 +99,10 @@ class Settings:
             "{traceId}" in self.trace_url and urlsplit(self.trace_url).scheme in ("http", "https")
         ):
             raise UserError("--trace-url must be like http://localhost:16686/trace/{traceId}")
+        try:
+            redactor(self.redact)
+        except ValueError as error:
+            raise UserError(f"--redact takes email or a pattern, and {error}") from None
         self._check_tls()
 
     def _check_tls(self) -> None:

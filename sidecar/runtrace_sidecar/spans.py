@@ -56,6 +56,8 @@ class Run(Struct, frozen=True, gc=False, omit_defaults=True):
     tags: dict[str, str] | None = None
     links: list[SpanLink] | None = None
     dropped_links: int = 0
+    service_version: str | None = None
+    environment: str | None = None
 
 
 class Segment(Struct, frozen=True, gc=False, omit_defaults=True):

@@ -1,9 +1,10 @@
 import pytest
 
 from runtrace import Run, Span
+from tests.support.model_server import ModelServer
 
 CHANGES = ["usage", "cost", "set", "annotate", "content", "pause", "fail", "first_chunk", "link"]
-CHANGES += ["update", "move"]
+CHANGES += ["update", "move", "facts"]
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +25,12 @@ def _ended_spans_stay_as_they_are(monkeypatch):
         monkeypatch.setattr(owner, name, watched(getattr(owner, name)))
     yield
     assert late == []
+
+
+@pytest.fixture
+def server():
+    yield (server := ModelServer())
+    server.stop()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 import asyncio
 
 import agents
+import pytest
 from agents.testing import ScriptedModel, assistant_message
 from agents.tracing import get_trace_processors
 from agents.usage import Usage
@@ -9,6 +10,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from runtrace.plugin import openai_agents
 from tests.adapters.rigs import DELEGATION, new_rig, total
 from tests.adapters.rigs.script import prompt
+from tests.adapters.rigs.truth import assert_true_totals
 from tests.support.otlp import outline
 
 
@@ -98,3 +100,24 @@ def test_a_model_called_by_a_tool_counts_and_too_many_turns_has_a_code(stack, at
         "    chat m",
     ]
     assert total(spans, "input_tokens") == 200
+
+
+@pytest.mark.parametrize("protocol", ["chat", "responses"])
+@pytest.mark.parametrize("mode", ["arun", "stream"])
+def test_each_retry_is_a_span_with_its_own_outcome(stack, server, attached, protocol, mode):
+    rig = new_rig(f"openai_agents+{protocol}", server, "flaky")
+    attached(openai_agents)
+    rig.agent.model_settings.retry = agents.ModelRetrySettings(
+        max_retries=2, backoff={"initial_delay": 0.001}, policy=lambda _: True
+    )
+    asyncio.run(getattr(rig, mode)(prompt()))
+    assert len(server.served) == 3
+    assert_true_totals(stack.spans(), server.served)
+
+
+def test_with_sensitive_data_off_a_call_keeps_its_model(stack, server, attached):
+    rig = new_rig("openai_agents+responses", server)
+    attached(openai_agents)
+    config = agents.RunConfig(trace_include_sensitive_data=False)
+    agents.Runner.run_sync(rig.agent, prompt("lookup"), run_config=config)
+    assert_true_totals(stack.spans(), server.served)

@@ -1,7 +1,9 @@
+import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ALWAYS_ON, ParentBased, TraceIdRatioBased
+from opentelemetry.trace import SpanKind
 
 from runtrace.plugin import opentelemetry
 from tests.adapters.rigs import total
@@ -61,6 +63,62 @@ def test_a_request_that_is_not_sampled_still_gives_its_run(stack, run_script):
     assert [span.links for span in stack.spans()] == [[("1" * 32, "2" * 16)]]
 
 
-def test_a_provider_that_samples_is_warned_of(attached, caplog):
-    attached(opentelemetry, TracerProvider(TraceIdRatioBased(0.1)))
-    assert "go unseen" in caplog.text
+@pytest.mark.parametrize(
+    ("sampler", "disabled", "words"),
+    [
+        (TraceIdRatioBased(0.1), "", "drops runs,"),
+        (ALWAYS_OFF, "", "drops runs,"),
+        (ParentBased(TraceIdRatioBased(0.99)), "", "drops runs,"),
+        (ParentBased(ALWAYS_ON), "", "drops runs in unsampled requests"),
+        (ALWAYS_ON, "true", "OTEL_SDK_DISABLED"),
+        (ALWAYS_ON, "", None),
+    ],
+)
+def test_it_says_what_blinds_it(attached, caplog, monkeypatch, sampler, disabled, words):
+    monkeypatch.setenv("OTEL_SDK_DISABLED", disabled)
+    attached(opentelemetry, TracerProvider(sampler))
+    assert words in caplog.text if words else not caplog.text
+
+
+@pytest.fixture
+def span(attached):
+    attached(opentelemetry, provider := TracerProvider())
+
+    def start(name, kind=SpanKind.INTERNAL, operation=None, **more):
+        given = {"operation.name": operation or name.split()[0]} | more
+        attributes = {f"gen_ai.{key}": value for key, value in given.items()}
+        return provider.get_tracer("x").start_as_current_span(name, None, kind, attributes)
+
+    return start
+
+
+def test_retrieval_memory_and_embeddings_keep_their_operations(stack, span):
+    call = {"request.model": "e", "usage.input_tokens": 9}
+    with span("invoke_agent a"):
+        with span("retrieval manuals"), span("embeddings e", **call):
+            pass
+        with span("search_memory"), span("memory.add"):
+            pass
+    spans = stack.spans()
+    assert outline(spans) == [
+        "invoke_agent a",
+        "  retrieval manuals",
+        "    embeddings e",
+        "  search_memory",
+        "    create_memory",
+    ]
+    operations = {span.attributes["gen_ai.operation.name"] for span in spans}
+    assert operations == {line.split()[0] for line in outline(spans)}
+
+
+def test_an_mcp_server_in_this_process_is_not_a_second_call(stack, span):
+    with span("invoke_agent a"), span("execute_tool find"), span("MCP send", SpanKind.CLIENT):
+        with span("tools/call find", SpanKind.SERVER, "execute_tool"):
+            pass
+    assert outline(stack.spans()) == ["invoke_agent a", "  execute_tool find"]
+
+
+def test_a_bare_call_goes_under_the_enclosing_run(stack, span):
+    with stack.plugin.run("mine") as run, run.tool("t"), span("chat m", **{"request.model": "m"}):
+        pass
+    assert outline(stack.spans()) == ["invoke_agent mine", "  execute_tool t", "    chat m"]

@@ -1,7 +1,11 @@
-"""One table of scenarios on each real framework, with scripted models, through a real sidecar."""
+"""One table of scenarios on each real framework, through a real sidecar.
+
+Each runs with a scripted model, and with each real client against the mock model server.
+"""
 
 import asyncio
 import gc
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 
@@ -10,7 +14,9 @@ from opentelemetry.sdk.trace import TracerProvider
 
 from runtrace.plugin import Span
 from tests.adapters.rigs import DELEGATION, new_rig, total
+from tests.adapters.rigs.clients import CLIENTS
 from tests.adapters.rigs.script import ANSWER, prompt
+from tests.adapters.rigs.truth import assert_true_totals
 from tests.support.otlp import named, outline
 from tests.support.runs import CANARY, ROOT
 from tests.support.waiting import until
@@ -18,22 +24,34 @@ from tests.support.waiting import until
 RUNTIMES = ["langgraph", "openai_agents", "pydantic_ai", "strands"]
 
 
-@pytest.fixture(params=RUNTIMES)
-def runtime(request):
+@pytest.fixture(params=RUNTIMES + CLIENTS)
+def setup(request):
     return request.param
 
 
 @pytest.fixture
-def rig(runtime, stack):
-    """Every scenario also checks that the marker went nowhere, and that nothing stays behind."""
-    rig = new_rig(runtime)
+def runtime(setup):
+    return setup.partition("+")[0]
+
+
+only_scripted = pytest.mark.parametrize("setup", RUNTIMES)
+
+
+@pytest.fixture
+def rig(setup, stack, server):
+    """Every scenario also checks that the marker went nowhere, that nothing stays behind, and
+    that the spans' tokens are those that the server served."""
+    rig = new_rig(setup, server)
     sent, put = [], stack.plugin._hub.put
     stack.plugin._hub.put = lambda encoded: (sent.append(encoded.message), put(encoded))
     rig.handle = rig.attach(stack.plugin)
+    rig.served_is_truth = "+" in setup
     yield rig
     until(lambda: stack.plugin.stats().open_runs == 0, timeout=5)
     until(lambda: len(rig.handle.tracker) == 0, timeout=5)
     rig.handle.detach()
+    if rig.served_is_truth:
+        assert_true_totals(stack.spans(), server.served, setup)
     assert CANARY.encode() not in b"".join(sent + stack.backend.accepted)
 
 
@@ -48,26 +66,28 @@ def call(rig, mode, text):
 
 
 @pytest.mark.parametrize("mode", ["run", "arun", "stream"])
-def test_coordinator_sub_agent_and_tool(rig, runtime, stack, mode):
+def test_coordinator_sub_agent_and_tool(rig, setup, stack, server, mode):
     assert call(rig, mode, prompt("ask_expert")) == ANSWER
     spans = one_tree(stack)
     assert outline(spans) == DELEGATION
     assert named(spans, "execute_tool lookup").attributes["gen_ai.tool.call.id"] == "call_lookup_0"
     assert (total(spans, "input_tokens"), total(spans, "cache_read.input_tokens")) == (400, 160)
-    reasoning = 0 if runtime == "strands" else 20  # Strands has no such count.
-    assert (total(spans, "output_tokens"), total(spans, "reasoning.output_tokens")) == (
-        80,
-        reasoning,
-    )
+    assert total(spans, "output_tokens") == 80
+    if setup in RUNTIMES[:3]:  # Strands has no such count, and a client's is compared at the end.
+        assert total(spans, "reasoning.output_tokens") == 20
     assert stack.sidecar.metrics()("tokens_total", service=stack.service, type="input") == 400
 
-    untraced = new_rig(runtime)
+    untraced = new_rig(setup, server)
     rig.handle.detach()
     assert call(untraced, mode, prompt("ask_expert")) == ANSWER
     assert untraced.world.requests == rig.world.requests
     assert len(stack.spans()) == len(DELEGATION)
+    asked = [(each.asked, each.plan, each.request.get("stream")) for each in server.served]
+    assert asked[:4] == asked[4:]
+    del server.served[4:]
 
 
+@only_scripted
 def test_cache_writes_and_a_stream_with_no_usage(rig, runtime, stack):
     call(rig, "stream", prompt(cache_writes=30))
     call(rig, "stream", prompt(usage=False))
@@ -97,6 +117,7 @@ def paused_and_resumed(stack):
         "conversation"
     }
     assert total(spans, "input_tokens") == 200
+    assert paused.attributes["runtrace.pause.key"] == resumed.attributes["runtrace.pause.key"]
     tools = [span.status for span in spans if span.name == "execute_tool guarded"]
     assert tools in (["paused", "completed"], ["completed"])  # Pydantic AI pauses before the call.
     return paused, resumed
@@ -109,6 +130,32 @@ def test_approval_then_resume(rig, stack):
     assert resumed.links == [(paused.trace, paused.id)]
 
 
+@pytest.mark.parametrize("setup", ["openai_agents", "pydantic_ai"])
+@pytest.mark.parametrize(("answer", "decision"), [("resume", "approved"), ("reject", "rejected")])
+def test_an_approval_has_its_tool_and_its_decision(rig, stack, answer, decision):
+    getattr(rig, answer)(rig.pause(prompt("guarded")))
+    call = {"gen_ai.tool.name": "guarded", "gen_ai.tool.call.id": "call_guarded_0"}
+    assert [span.events for span in stack.spans() if span.run_id][1] == [
+        ("approval.resolved", call | {"runtrace.approval.decision": decision})
+    ]
+    assert ("approval.requested", call) in stack.spans()[0].events
+
+
+@only_scripted
+def test_a_resumed_run_stays_in_its_requests_trace(rig, stack):
+    saved = rig.pause(prompt("guarded"))
+    with TracerProvider().get_tracer("web").start_as_current_span("resume") as request:
+        rig.resume(saved)
+    paused, resumed = paused_and_resumed(stack)
+    context = request.get_span_context()
+    assert (resumed.trace, resumed.parent) == (
+        f"{context.trace_id:032x}",
+        f"{context.span_id:016x}",
+    )
+    assert resumed.links == [(paused.trace, paused.id)]
+
+
+@only_scripted
 @pytest.mark.parametrize("in_request", [False, True])
 def test_approval_then_resume_in_a_new_process(
     rig, runtime, stack, run_script, tmp_path, in_request
@@ -146,13 +193,11 @@ def test_a_tool_raises(rig, runtime, stack):
 def test_a_model_fails(rig, runtime, stack, mode):
     with pytest.raises(Exception, match=CANARY):
         call(rig, mode, prompt(model_fails=True))
-    code = "InternalServerError" if runtime == "openai_agents" else "ModelDown"
-    model = (
-        "chat" if runtime == "openai_agents" else "chat m"
-    )  # A failed call names no model there.
+    code = stack.spans()[0].code
+    assert re.fullmatch(r"ModelDown|\w*(Server|API|HTTP)Error", code)
     assert outline(stack.spans()) == [
         f"invoke_agent coordinator [failed {code}]",
-        f"  {model} [failed {code}]",
+        f"  chat m [failed {code}]",
     ]
 
 
@@ -195,6 +240,7 @@ def test_cancelled(rig, stack, mode):
 
 
 def test_an_abandoned_stream(rig, stack):
+    rig.served_is_truth = False  # The usage comes last, and may never be read.
     asyncio.run(rig.abandon(prompt("hang")))
     gc.collect()
     spans = one_tree(stack)
@@ -202,7 +248,10 @@ def test_an_abandoned_stream(rig, stack):
     assert not any(span.is_error for span in spans)
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES[:3])  # Strands gives no sign of a compaction.
+# Strands gives no sign of a compaction.
+@pytest.mark.parametrize(
+    "setup", [*RUNTIMES[:2], pytest.param("pydantic_ai", marks=pytest.mark.newest)]
+)
 def test_compaction(rig, runtime, stack):
     rig.compact()
     spans = one_tree(stack)
@@ -215,6 +264,7 @@ def test_compaction(rig, runtime, stack):
     assert stack.sidecar.metrics()("compactions_total", service=stack.service) == 1
 
 
+@only_scripted
 @pytest.mark.parametrize("on", ["tasks", "threads"])
 def test_200_concurrent_runs(rig, stack, on):
     def labelled(number):
@@ -279,6 +329,7 @@ def test_attaching_twice_doubles_nothing(rig, stack):
     assert outline(stack.spans()) == DELEGATION
 
 
+@only_scripted
 def test_an_adapters_own_fault_is_counted_and_kept_from_the_host(
     runtime, stack, new_plugin, monkeypatch
 ):

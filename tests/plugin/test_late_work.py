@@ -133,5 +133,6 @@ def test_text_that_is_not_like_a_code_is_content(allowed, new_sidecar, backend, 
     assert plugin.flush(20)
     spans = backend.spans(4)
     assert [span.code for span in spans if span.is_error] == ["rate_limited", None, None]
-    assert b"".join(backend.accepted).count(CANARY.encode()) == 3 * allowed
+    # Each error's text is also its span's status.
+    assert b"".join(backend.accepted).count(CANARY.encode()) == 5 * allowed
     assert (CANARY.encode() in sidecar.everything_written()) == allowed

@@ -58,6 +58,7 @@ def with_the_sdk():
 
     def start(name, parent, attributes, **options):
         shared = {"gen_ai.conversation.id": "s", "runtrace.status": "completed"}
+        shared["runtrace.tag.tier"] = "gold"
         context = api.set_span_in_context(parent)
         return tracer.start_span(
             name, context, attributes=shared | attributes, start_time=START, **options
@@ -74,7 +75,6 @@ def with_the_sdk():
             "runtrace.run.id": "r",
             "runtrace.run.root_id": "r",
             "runtrace.run.kind": "agent",
-            "runtrace.tag.tier": "gold",
             "runtrace.usage.input_tokens": 5_000_000_000,
         },
         links=[link],

@@ -73,6 +73,7 @@ def decode_run(encoded: bytes) -> RunTrace[int]:
             model.Link(link.relation, link.traceparent, link.run_id, link.root_run_id)
             for link in detail.links
         ]
+    run.service_version, run.environment = message.service_version, message.environment
     if message.HasField("part"):
         run.part = _part(message.part, run_id)
     return run

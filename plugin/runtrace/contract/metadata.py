@@ -7,9 +7,9 @@ from runtrace.contract.content import HANDOFF
 COMPACTION = "context.compacted"
 RUN_CHILD_ID = "runtrace.run.child_id"
 
-Form = Literal["label", "id", "code", "count", "number", "flag", "paths", "implied"]
+Form = Literal["label", "id", "code", "count", "number", "flag", "paths", "codes", "implied"]
 """A "label" is text that repeats, and "id" text that does not. A "code" is a label that is like a
-code. "implied" is known, but already said by the span's name."""
+code, and "codes" a list of them. "implied" is known, but already said by the span's name."""
 
 
 class Key(NamedTuple):
@@ -65,8 +65,27 @@ SPANS: dict[str, Metadata] = {
         "stream": Key("gen_ai.request.stream", "flag"),
         "timeToFirstChunk": Key("gen_ai.response.time_to_first_chunk", "number"),
         "purpose": Key("runtrace.model.purpose", "label"),
+        "operation": Key("", "implied"),
+        "responseModel": Key("gen_ai.response.model", "label"),
+        "responseId": Key("gen_ai.response.id", "id"),
+        "finishReasons": Key("gen_ai.response.finish_reasons", "codes"),
+        "maxTokens": Key("gen_ai.request.max_tokens", "count"),
+        "temperature": Key("gen_ai.request.temperature", "number"),
+        "topP": Key("gen_ai.request.top_p", "number"),
+        "topK": Key("gen_ai.request.top_k", "number"),
+        "seed": Key("gen_ai.request.seed", "count"),
+        "frequencyPenalty": Key("gen_ai.request.frequency_penalty", "number"),
+        "presencePenalty": Key("gen_ai.request.presence_penalty", "number"),
+        "reasoningEffort": Key("gen_ai.request.reasoning.level", "label"),
     },
-    "tool": {**_STEP_NUMBER, **_CALL_ID, **_ATTEMPT, **_RISK, "toolName": Key("", "implied")},
+    "tool": {
+        **_STEP_NUMBER,
+        **_CALL_ID,
+        **_ATTEMPT,
+        **_RISK,
+        "toolName": Key("", "implied"),
+        "toolType": Key("gen_ai.tool.type", "label"),
+    },
     "memory": {
         "operation": Key("runtrace.memory.operation", "label"),
         "recordCount": Key("gen_ai.memory.record.count", "count"),

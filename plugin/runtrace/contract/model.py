@@ -115,6 +115,8 @@ class RunTrace(JsonForm, Generic[Time]):
     model_registry_name: str | None = None
     withheld: Count = 0
     part: Part | None = None
+    service_version: str | None = None
+    environment: str | None = None
 
 
 class Loss(JsonForm):

@@ -4,7 +4,7 @@ The sidecar applies it to all that it receives, and a plugin to all that it puts
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from runtrace.contract import metadata
 from runtrace.contract.content import CODE, FREE_TEXT, free_text_in
 from runtrace.contract.limits import MAX_ITEMS, MAX_NAME_CHARS
+from runtrace.contract.masking import Redact, masked, redactor
 from runtrace.contract.metadata import Form, Metadata
 from runtrace.contract.model import MAX_COUNT, Annotation, Attributes, Content, RunTrace
 
@@ -58,7 +59,9 @@ class Gate:
         free_text: dict[str, str],
         content: Collection[str],
         allowed: Collection[str],
+        redact: Redact | None,
     ) -> None:
+        self._redact = redact
         self._forms = {key: each.form for key, each in known.items()}
         self._plain_types = {key: PLAIN_TYPES.get(form) for key, form in self._forms.items()}
         # Free text is content, so allowing its key does not let it through.
@@ -83,21 +86,31 @@ class Gate:
             if form and (formed := _IN_FORM[form](value)) is not None:
                 kept[key] = formed
             elif key in self._any_value:
-                kept[key] = value
+                kept[key] = masked(value, self._redact)
             else:
                 withheld += 1
         return Admitted(kept, withheld)
 
 
 class Policy:
-    """With no arguments, it keeps only metadata. No method changes what it is given."""
+    """With no arguments, it keeps only metadata. No method changes what it is given.
 
-    def __init__(self, content: Collection[str] = (), allowed: Collection[str] = ()) -> None:
+    In all else that it keeps, it masks keys and what `redact` matches.
+    """
+
+    def __init__(
+        self,
+        content: Collection[str] = (),
+        allowed: Collection[str] = (),
+        redact: Iterable[str] = (),
+    ) -> None:
+        self.redact = tuple(redact)
+        self._redact = redactor(self.redact)
         self.content = frozenset(content)
         self.allowed = frozenset(allowed)
 
         def gate(known: Metadata, free_text: dict[str, str] = FREE_TEXT) -> Gate:
-            return Gate(known, free_text, self.content, self.allowed)
+            return Gate(known, free_text, self.content, self.allowed, self._redact)
 
         self.run_gate = gate(metadata.RUN)
         self._span_gates: dict[str | None, Gate] = {
@@ -121,7 +134,11 @@ class Policy:
         if not (annotations or content) and (not attributes or gate.keeps_as_is(attributes)):
             return item
         admitted = gate.admit(attributes or {})
-        kept = [each for each in content or () if each.kind in self.content]
+        kept = [
+            Content(each.kind, masked(each.value, self._redact))
+            for each in content or ()
+            if each.kind in self.content
+        ]
         return replace(  # type: ignore[type-var]
             item,
             attributes=admitted.attributes or None,
@@ -148,6 +165,12 @@ def _text(value: object) -> str | None:
 
 def _code(value: object) -> str | None:
     return value if isinstance(value, str) and CODE.fullmatch(value) else None
+
+
+def _codes(values: object) -> list[str] | None:
+    if isinstance(values, list) and len(values) <= MAX_ITEMS and all(map(_code, values)):
+        return values
+    return None
 
 
 def _number(value: object, kind: Any) -> Any:
@@ -186,4 +209,5 @@ _IN_FORM: dict[Form, Callable[[object], object]] = {
     "number": lambda value: _number(value, float),
     "flag": lambda value: value if isinstance(value, bool) else None,
     "paths": _paths,
+    "codes": _codes,
 }

@@ -8,6 +8,7 @@ from itertools import count
 from math import inf
 from time import monotonic
 
+from runtrace.contract.masking import Redact
 from runtrace.contract.refusals import BadRecord
 from runtrace.export import lifecycle
 from runtrace.export.accounts import Account, Stats
@@ -19,14 +20,25 @@ from runtrace.recorder.host_safety import describe, locked, reraise_if_hosts
 from runtrace.recorder.known_policy import KnownPolicy
 from runtrace.recorder.lineage import NO_LABELS, Labels, Place
 from runtrace.recorder.parts import Encoded
+from runtrace.recorder.redaction import failing_closed
+from runtrace.recorder.sink import Deployment
 from runtrace.recorder.spans import Run
 
 
 class Hub:
     def __init__(
-        self, settings: Settings, content: frozenset[str], retained_failures: int, enabled: bool
+        self,
+        settings: Settings,
+        content: frozenset[str],
+        retained_failures: int,
+        enabled: bool,
+        *,
+        redact: Redact | None,
+        deployment: Deployment,
     ) -> None:
         self.content = content
+        self.redact: Redact | None = redact and failing_closed(redact, self.fault)
+        self.deployment = deployment
         self.enabled = enabled
         self._settings = settings
         self._retained_failures = retained_failures
@@ -108,6 +120,10 @@ class Hub:
             self.fault(error)
         return exporter.log.emit()
 
+    def discard(self, run: Run) -> None:
+        """Forget a run that has only just started, as if it never had."""
+        self._exporter.open_runs.forget(run)
+
     def follow(self, run: Run) -> None:
         if self.enabled:
             self._use().open_runs.follow(run, self)
@@ -126,7 +142,7 @@ class Hub:
             return
         exporter = self._use()
         try:
-            encoded = encode_finished(trace, self.content, exporter.known_policy)
+            encoded = encode_finished(trace, self)
         except BadRecord as bad:
             encoded = Encoded(bad.run_id, b"", b"", 1, problem=str(bad))
         except Exception as error:

@@ -51,6 +51,9 @@ class OpenRuns:
             self._open.pop(run, None)
             raise
 
+    def forget(self, run: Run) -> None:
+        self._open.pop(run, None)
+
     def follow(self, run: Run, owner: Owner) -> None:
         if run not in self._followed:
             watched = self._open.get(run) or Watched(owner, monotonic() + PART_SECONDS)

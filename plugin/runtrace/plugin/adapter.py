@@ -2,15 +2,17 @@
 
 import functools
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from importlib.metadata import PackageNotFoundError, version
+from types import FrameType
 from typing import Any, ClassVar, Protocol, Self, TypeVar, cast
 
 from runtrace.plugin.core import Plugin
-from runtrace.plugin.recording import Recorder, finders
-from runtrace.plugin.tracker import Bounded, Tracker
-from runtrace.recorder.lineage import Place
-from runtrace.recorder.spans import Run, Span
+from runtrace.plugin.pauses import Pauses
+from runtrace.plugin.recording import Recorder, finders, surroundings
+from runtrace.plugin.tracker import Tracker
+from runtrace.recorder.spans import Span
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
@@ -49,51 +51,43 @@ def contained(hook: Hook) -> Hook:
     return cast(Hook, safe)
 
 
-def report_usage(
-    call: Span, inputs: Any, outputs: Any, read: Any = 0, written: Any = 0, reasoning: Any = 0
-) -> None:
-    """For runtimes that write 0 where the provider reported nothing."""
-    if inputs or outputs:
-        call.usage(
-            input_tokens=inputs,
-            output_tokens=outputs,
-            cache_read_tokens=read or None,
-            cache_write_tokens=written or None,
-            reasoning_tokens=reasoning or None,
-        )
+def callers(limit: int) -> Iterator[FrameType]:
+    """The frames that led here, nearest first, for what no hook of a runtime tells."""
+    frame = sys._getframe(1).f_back  # noqa: SLF001
+    for _ in range(limit):
+        if frame is None:
+            return
+        yield frame
+        frame = frame.f_back
 
 
-class Pauses:
-    """Joins a resumed run to the paused one, by a key that the runtime's saved state carries.
+_attached: dict[type, Any] = {}
+"""The latest adapter of each class."""
+call_finders: list[Callable[[], bool]] = []
+"""Like `Adapter.is_in_model_call`, for what observes a runtime without being attached."""
 
-    Another process cannot find the paused run's trace from that key. So it starts a trace that
-    follows from the key, and the paused run links ahead to it.
-    """
 
-    def __init__(self) -> None:
-        self._places = Bounded[Place](10_000)
+def is_in_observed_call(but: "Adapter | None" = None) -> bool:
+    """Whether the calling code is inside a model call that is recorded already."""
+    span = surroundings().span
+    if span and span.kind == "model" and not span.ended:
+        return True
+    if any(find() for find in call_finders):
+        return True
+    adapters = list(_attached.values())
+    return any(each.active and each is not but and each.is_in_model_call() for each in adapters)
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._places
 
-    def note(self, run: Run, key: str) -> None:
-        place = self._places.keep(key, run.place())
-        if place.root_run_id != key or place.continued:
-            run.link("may_resume_in", run_id=key)
-
-    def resume(self, run: Run, key: str) -> None:
-        """Call as early as can be: a run whose place is final only gets the link."""
-        paused = self._places.pop(key, None)
-        if paused:
-            run.link("resumes", traceparent=paused.traceparent())
-        if not run.has_parent:
-            run.move(paused or key)
+def is_covered(scope: str) -> bool:
+    """Whether an adapter records the work that this OpenTelemetry instrumentation reports."""
+    return any(each.active and scope in each.covers for each in list(_attached.values()))
 
 
 class Adapter:
     """Observes one runtime for the whole process. This is the handle that `attach` returns."""
 
-    _attached: ClassVar[dict[type, Any]] = {}
+    covers: ClassVar[tuple[str, ...]] = ()
+    """The scopes of OpenTelemetry instrumentations that report the same work."""
 
     def __init__(self, plugin: Plugin, settings: tuple[object, ...] = ()) -> None:
         self.plugin = plugin
@@ -109,14 +103,14 @@ class Adapter:
     @classmethod
     def attach(cls, plugin: Plugin, *settings: object) -> Self:
         """The same call again changes nothing. Another one replaces the first."""
-        known: Self | None = cls._attached.get(cls)
+        known: Self | None = _attached.get(cls)
         if known and known.active and known.plugin is plugin and known.settings == settings:
             return known
         if known:
             known.detach()
         adapter = cls(plugin, settings)
         adapter.hook_in(*settings)
-        cls._attached[cls] = adapter
+        _attached[cls] = adapter
         finders.append(adapter.current)
         return adapter
 
@@ -131,6 +125,10 @@ class Adapter:
     def current(self) -> Span | None:
         """Our span for the work that the runtime says the calling code is in."""
         return self.tracker.span_of(self.current_key())
+
+    def is_in_model_call(self) -> bool:
+        """Whether the calling code is in a model call that it records, but `current` is not."""
+        return False
 
     # What each adapter gives
 

@@ -1,10 +1,10 @@
 """The plugin's public face."""
 
 import os
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, overload
 
 from runtrace.contract.addresses import DEFAULT_GRPC
 from runtrace.contract.content import content_kinds
@@ -14,8 +14,11 @@ from runtrace.export.exporter import Settings
 from runtrace.export.hub import Hub
 from runtrace.export.queue import Limits
 from runtrace.export.transport import Target
+from runtrace.plugin.decorators import F, decorated, span_decorator
 from runtrace.plugin.recording import Recorder, surroundings
+from runtrace.recorder import otel
 from runtrace.recorder.lineage import NO_LABELS, Labels, Session
+from runtrace.recorder.sink import Deployment
 from runtrace.recorder.spans import Run, Span
 from runtrace.recorder.values import text
 from runtrace.v1.runtrace_pb2 import RunTrace
@@ -24,15 +27,20 @@ from runtrace.v1.runtrace_pb2 import RunTrace
 class Plugin:
     """Records runs and queues them for the sidecar, which need not be up yet.
 
-    Only the constructor raises: ValueError, for an option out of range.
+    Only the constructor raises, for an option out of range, and a decorator that is misused.
 
     Args:
         endpoint: The sidecar's gRPC address: HOST:PORT, https://HOST:PORT or unix:PATH.
             Default: RUNTRACE_ENDPOINT, else 127.0.0.1:4327.
-        service: `service.name`. Default: OTEL_SERVICE_NAME, else the sidecar's.
+        service: `service.name`. Default: OTEL_SERVICE_NAME, else that of the host's OpenTelemetry
+            resource, else the sidecar's.
+        version: `service.version`. Default: that of the host's OpenTelemetry resource.
+        environment: `deployment.environment.name`, with the same default.
         token: The sidecar's --token. Default: RUNTRACE_TOKEN.
         ca_file: A PEM file to verify the sidecar with; turns TLS on. Default: RUNTRACE_CA_FILE.
         content: The kinds of content that may leave the host, or True for all.
+        redact: Given each text in content, returns what to send instead. Keys and bearer tokens
+            are masked already.
         spool_dir: Where ended runs wait on disk, or False for nowhere. Default:
             RUNTRACE_SPOOL_DIR, else the folder that the sidecar sweeps by default.
         max_queued: How many unsent runs are held. Past it, the newest is dropped and counted.
@@ -47,9 +55,12 @@ class Plugin:
         endpoint: str | None = None,
         service: str | None = None,
         *,
+        version: str | None = None,
+        environment: str | None = None,
         token: str | None = None,
         ca_file: str | None = None,
         content: bool | str | Iterable[str] = False,
+        redact: Callable[[str], str] | None = None,
         spool_dir: str | os.PathLike[str] | bool | None = None,
         max_queued: int = 100_000,
         max_queued_bytes: int = 64 * MIB,
@@ -62,7 +73,9 @@ class Plugin:
                 "max_queued, max_queued_bytes, concurrency and timeout must be above 0, "
                 "and retained_failures at least 0"
             )
-        env = os.environ.get
+        if not (redact is None or callable(redact)):
+            raise ValueError("redact must be a function from text to text")
+        env, resource = os.environ.get, otel.host_resource().get
         target = Target(
             endpoint or env("RUNTRACE_ENDPOINT") or DEFAULT_GRPC,
             min(timeout, 86_400),
@@ -75,13 +88,25 @@ class Plugin:
         folder = target.prepare()
         settings = Settings(
             target,
-            text(service or env("OTEL_SERVICE_NAME")),
+            text(service or env("OTEL_SERVICE_NAME") or resource("service.name")),
             Limits(max_queued, max_queued_bytes, concurrency),
             spool_name=folder if spool_dir else "",
             spool_root=None if isinstance(spool_dir, bool | None) else Path(spool_dir).absolute(),
         )
         enabled = env("RUNTRACE_DISABLED", "").strip().lower() != "true"
-        self._hub = Hub(settings, content_kinds(content), retained_failures, enabled)
+        environment = environment or resource("deployment.environment.name")
+        deployment = Deployment(
+            text(version or resource("service.version")),
+            text(environment or resource("deployment.environment")),
+        )
+        self._hub = Hub(
+            settings,
+            content_kinds(content),
+            retained_failures,
+            enabled,
+            redact=redact,
+            deployment=deployment,
+        )
 
     @cached_property
     def recorder(self) -> Recorder:
@@ -103,6 +128,8 @@ class Plugin:
     ) -> Run:
         """Start a run. It ends with its `with` block, or with `end()`.
 
+        As a decorator, it makes each call of a function, a coroutine or a generator a run.
+
         Its parent is the first of: `parent`, the run that it `resumes`, `traceparent`, the
         enclosing run or span, and the current OpenTelemetry span.
 
@@ -115,8 +142,10 @@ class Plugin:
             session: The conversation's id. This, `user` and `tags` pass down to child runs.
             run_id: A globally unique id, if you have one.
         """
+        if type(name) is not str and callable(name):  # As a decorator, with no arguments.
+            return self.run(getattr(name, "__name__", "run"))(name)  # type: ignore[return-value]
         try:
-            return self.recorder.start_run(
+            run = self.recorder.start_run(
                 name,
                 kind,
                 surroundings(),
@@ -128,7 +157,40 @@ class Plugin:
             )
         except Exception as error:  # Such as a saved context that is not one of ours.
             self._hub.fault(error)
-            return self._hub.start(name, kind, None)
+            run = self._hub.start(name, kind, None)
+        is_one_run = parent is not None or resumes is not None or run_id is not None
+        has_fixed_place = is_one_run or traceparent is not None
+
+        def as_decorator(unused: Run, function: F) -> F:
+            self._hub.discard(unused)
+            if has_fixed_place:
+                raise TypeError(
+                    "as a decorator, run takes no parent, resumes, traceparent or run_id"
+                )
+            start = partial(self.run, name, kind=kind, session=session, user=user, tags=tags)
+            return decorated(function, start, self.recorder, "run")
+
+        run.as_decorator = as_decorator
+        return run
+
+    @overload
+    def tool(self, name: F) -> F: ...
+    @overload
+    def tool(self, name: str | None = None) -> Callable[[F], F]: ...
+    def tool(self, name: object = None) -> Any:
+        """Decorate a function, a coroutine or a generator: each call is a tool's span.
+
+        It goes under the enclosing run or span. The default name is the function's.
+        """
+        return span_decorator(self.recorder, "tool", name)
+
+    @overload
+    def step(self, name: F) -> F: ...
+    @overload
+    def step(self, name: str | None = None) -> Callable[[F], F]: ...
+    def step(self, name: object = None) -> Any:
+        """Like `tool`, for a step of a workflow."""
+        return span_decorator(self.recorder, "step", name)
 
     def session(
         self,

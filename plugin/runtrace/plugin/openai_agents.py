@@ -5,10 +5,15 @@ that you named is a workflow run above them.
 """
 
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
-from runtrace.plugin.adapter import Adapter, contained, report_usage, require
+from runtrace.contract.codes import INVALID_ARGUMENTS, UNKNOWN_TOOL
+from runtrace.plugin.adapter import Adapter, contained, require
 from runtrace.plugin.core import Plugin
+from runtrace.plugin.reading import messages, openai
+from runtrace.plugin.reading import openai_agents as reading
+from runtrace.plugin.reading.calls import report_refused_tool, report_usage
 from runtrace.plugin.tracker import Tracker, Work
 from runtrace.recorder.spans import Run, Span
 
@@ -18,6 +23,7 @@ from agents import tracing  # noqa: E402
 from agents.tracing.processors import default_processor  # noqa: E402
 
 _UNNAMED = "Agent workflow"
+_MODEL_CALLS = ("response", "generation")
 _CODES = {
     "Max turns exceeded": "MaxTurnsExceeded",
     "Guardrail tripwire triggered": "GuardrailTripwireTriggered",
@@ -34,10 +40,24 @@ def attach(plugin: Plugin, *, keep_openai_upload: bool = True) -> Adapter:
 
 
 @dataclass
+class _Agent:
+    run: Run
+    pause_key: str
+    call: Span | None = None
+    """The call that the runner has announced, until one of the SDK's spans takes it over."""
+    last_turn: reading.Turn | None = None
+    has_called_a_model: bool = False
+    has_resumed: bool = False
+    waits: bool = False
+    decided: tuple[str | None, ...] = ()
+    """The calls that had a span before its first model call."""
+
+
+@dataclass
 class _Task:
     """One call of the runner. Its last agent stays open until it ends, for its compaction."""
 
-    agent: "_Agent | None" = None
+    agent: _Agent | None = None
     explained_input: int = 0
     explained_output: int = 0
 
@@ -48,15 +68,6 @@ class _Task:
             self.explained_output += usage.get("output_tokens", 0)
 
 
-class _Agent:
-    call: Span | None = None
-    has_worked = False
-    waits = False
-
-    def __init__(self, run: Run) -> None:
-        self.run = run
-
-
 class _Node(Work):
     """One of the SDK's spans."""
 
@@ -64,7 +75,10 @@ class _Node(Work):
     refused = False
     in_turn = False
     is_task = False
-    last_child: Run | None = None
+    is_the_runners = False
+    call_id: str | None = None
+    last_child: _Agent | None = None
+    model_frame: FrameType | None = None
 
     def __init__(self, above: "_Node | None") -> None:
         super().__init__(above)
@@ -79,6 +93,7 @@ class _Node(Work):
 
 class _Processor(Adapter, tracing.TracingProcessor):
     tracker: Tracker[_Node]
+    covers = ("opentelemetry.instrumentation.genai.openai_agents",)
 
     def hook_in(self, keep_openai_upload: bool) -> None:
         self._removed = [
@@ -99,6 +114,11 @@ class _Processor(Adapter, tracing.TracingProcessor):
         span, trace = tracing.get_current_span(), tracing.get_current_trace()
         return span.span_id if span else trace and trace.trace_id
 
+    def is_in_model_call(self) -> bool:
+        """A model of the host's own has no span, but the runner announces its call."""
+        node = self.tracker.get(self.current_key())
+        return bool(node and not node.owns_span and node.agent and node.agent.call)
+
     def shutdown(self) -> None:
         """The plugin drains by itself when the process exits."""
 
@@ -114,8 +134,9 @@ class _Processor(Adapter, tracing.TracingProcessor):
     @contained
     def on_trace_end(self, trace: Any) -> None:
         if (node := self.tracker.pop(trace.trace_id, None)) and node.span:
-            if node.last_child and node.last_child.status == "paused":
+            if node.last_child and node.last_child.run.status == "paused":
                 node.span.pause()
+                node.span.set(pauseKey=node.last_child.pause_key)
             node.span.end(error=node.raised())
 
     def _start_run(self, name: str, kind: str, parent: Span | None, trace_id: str) -> Run:
@@ -129,24 +150,28 @@ class _Processor(Adapter, tracing.TracingProcessor):
     def on_span_start(self, span: Any) -> None:
         above = self.tracker.get(span.parent_id or span.trace_id)
         node, data = self.tracker.keep(span.span_id, _Node(above)), span.span_data
-        kind = data.type
+        kind, agent = data.type, node.agent
         node.in_turn = kind == "turn" or (kind != "task" and bool(above and above.in_turn))
+        node.is_the_runners = bool(agent and above and not above.owns_span)
         if kind == "task":
             node.task, node.is_task = _Task(), True
         elif kind == "agent":
             self._start_agent(node, span)
         elif node.span and kind == "function":
-            if (agent := node.agent) and not agent.has_worked:
-                # Only an approval makes a tool the first thing that an agent does.
-                agent.has_worked = True
-                self.pauses.resume(agent.run, span.trace_id)
+            if agent and not agent.has_called_a_model:  # Only an approval makes a tool come first.
+                self._resume(agent, span.trace_id)
             node.own(node.span.tool(data.name))
-        elif node.span and kind in ("response", "generation"):
-            is_the_runners = node.agent and node.agent.call and not node.agent.call.ended
-            if not is_the_runners:
-                node.own(node.span.model())
+        elif node.span and kind in _MODEL_CALLS:  # One for each attempt.
+            call = None
+            if agent and node.is_the_runners:
+                call, agent.call = agent.call, None
+            node.model_frame = reading.read_request(node.own(call or node.span.model()), data)
+            if agent and node.is_the_runners and not agent.last_turn:
+                self._note_rejections(agent, node.model_frame, span.trace_id)
         elif node.span and kind == "guardrail":
             node.own(node.span.span(data.name, kind=kind))
+        if node.owns_span or kind == "agent":
+            node.make_current()
 
     def _start_agent(self, node: _Node, span: Any) -> None:
         if not (node.above and node.above.is_task):
@@ -156,19 +181,32 @@ class _Processor(Adapter, tracing.TracingProcessor):
             caller = caller.above
         previous = node.task.agent if node.task else None
         parent = previous.run if previous else node.span
+        run = self._start_run(span.span_data.name, "agent", parent, span.trace_id)
         if previous:
             previous.run.end()
-        run = self._start_run(span.span_data.name, "agent", parent, span.trace_id)
-        node.span, node.agent = run, _Agent(run)
+        node.span, node.agent = run, _Agent(run, f"{span.span_data.name}/{span.trace_id}")
         if not run.has_parent and span.trace_id in self.pauses:  # A rejection runs no tool.
-            self.pauses.resume(run, span.trace_id)
-            node.agent.has_worked = True
+            self._resume(node.agent, span.trace_id)
         if caller:
-            caller.last_child = run
+            caller.last_child = node.agent
+
+    def _note_rejections(self, agent: _Agent, frame: FrameType | None, trace_id: str) -> None:
+        """A rejected call runs no tool. Its only sign is its answer in the first prompt."""
+        for call in reading.answered_calls(frame):
+            is_rejected = call.was_refused or agent.has_resumed
+            if is_rejected and call.id not in agent.decided:
+                self._resume(agent, trace_id)
+                agent.run.approval(call.name, "rejected", call_id=call.id)
+
+    def _resume(self, agent: _Agent, trace_id: str) -> None:
+        if not agent.has_resumed:
+            agent.has_resumed = True
+            self.pauses.resume(agent.run, trace_id, agent.pause_key)
 
     @contained
     def on_function_tool_call_id(self, span: Any, call_id: str) -> None:
         if (node := self.tracker.get(span.span_id)) and node.span:
+            node.call_id = call_id
             node.span.update(call_id=call_id)
 
     @contained
@@ -179,86 +217,65 @@ class _Processor(Adapter, tracing.TracingProcessor):
     @contained
     def on_model_call_start(self, span: Any) -> None:
         if (node := self.tracker.get(span.span_id)) and (agent := node.agent):
-            agent.call, agent.has_worked = agent.run.model(), True
+            agent.call, agent.has_called_a_model = agent.run.model(), True
 
     @contained
     def on_model_call_end(self, span: Any, usage: Any) -> None:
         if (node := self.tracker.get(span.span_id)) and node.agent and (call := node.agent.call):
-            cache = usage.input_tokens_details
-            report_usage(
-                call,
-                usage.input_tokens,
-                usage.output_tokens,
-                cache.cached_tokens,
-                getattr(cache, "cache_write_tokens", 0),
-                usage.output_tokens_details.reasoning_tokens,
-            )
+            node.agent.call = None
+            openai.read_usage(call, usage)
             call.end()
 
     @contained
     def on_span_end(self, span: Any) -> None:
         if not (node := self.tracker.pop(span.span_id, None)):
             return
+        node.leave()
         data, error = span.span_data, node.raised()
-        kind = data.type
+        kind, own = data.type, node.span if node.owns_span else None
+        if span.error and span.error["message"] == "Tool not found" and node.agent:
+            _report_unknown_tool(node.agent, span.error["data"]["tool_name"])
         if kind == "turn" and node.task:
             node.task.explain(data.usage)
         elif kind == "task" and node.task:
             self._end_task(node, node.task, span, error)
-        elif kind in ("response", "generation"):
-            self._end_response(node, span, error)
-        elif kind == "handoff" and node.agent:
-            node.agent.run.annotate(
-                "agent.handoff", **{"from": data.from_agent, "to": data.to_agent}
+        elif kind in _MODEL_CALLS and own:
+            self._read_call(node, own, data, error)
+            own.end(
+                "failed" if span.error and not isinstance(error, Exception) else None, error=error
             )
+        elif kind == "handoff" and node.agent:
+            handoff = {"from": data.from_agent, "to": data.to_agent}
+            node.agent.run.annotate("agent.handoff", **handoff)
         elif kind == "agent" and node.agent:
             self._end_agent(node, node.agent, span, error)
-        elif kind == "function" and node.owns_span and node.span:
-            self._end_tool(node, node.span, span, error)
-        elif kind == "guardrail" and node.owns_span and node.span:
+        elif kind == "function" and own:
+            self._read_tool(own, data)
+            _end_tool(node, own, span, error)
+        elif kind == "guardrail" and own:
             if data.triggered and node.above:
                 node.above.refused = True
-            node.span.end(code="triggered" if data.triggered else None, error=error)
+            own.end(code="triggered" if data.triggered else None, error=error)
 
-    def _end_response(self, node: _Node, span: Any, error: BaseException | None) -> None:
-        call = node.span if node.owns_span else node.agent and node.agent.call
-        if not call:
+    @contained
+    def _read_call(self, node: _Node, call: Span, data: Any, error: BaseException | None) -> None:
+        turn = reading.read_answer(call, data, node.model_frame)
+        node.model_frame = None
+        if not (node.is_the_runners and (agent := node.agent)):
             return
-        data = span.span_data
-        response = getattr(data, "response", None)
-        call.update(
-            model=response.model if response else getattr(data, "model", None),
-            provider="openai" if data.type == "response" else None,
-        )
-        if (
-            node.agent
-            and response
-            and any(i.type == "mcp_approval_request" for i in response.output)
-        ):
-            node.agent.waits = True
-        if node.owns_span:
-            usage = data.usage or {}
-            report_usage(call, usage.get("input_tokens"), usage.get("output_tokens"))
-            call.end("failed" if span.error and not error else None, error=error)
+        if not agent.last_turn:
+            reading.note_input(agent.run, turn)
+        agent.last_turn = turn
+        for request in turn.approval_requests():
+            agent.waits = True
+            agent.run.annotate("approval.requested", toolName=request.name)
 
-    def _end_tool(self, node: _Node, tool: Span, span: Any, error: BaseException | None) -> None:
-        problem = str(((span.error or {}).get("data") or {}).get("error", ""))
-        if error:
-            # The SDK wraps a tool's own exception.
-            wrapped = type(error).__name__ == "UserError" and error.__cause__
-            tool.end(error=wrapped or error)
-        elif node.refused or problem.endswith("was manually rejected by user."):
-            tool.end("cancelled", "rejected")
-        elif span.error:
-            tool.end(
-                "cancelled" if span.error["message"] == "Function span cancelled" else "failed"
-            )
-        elif _awaits_approval(node, span):
-            tool.end("paused")
-            if node.agent:
-                node.agent.waits = True
-        else:
-            tool.end()
+    @contained
+    def _read_tool(self, tool: Span, data: Any) -> None:
+        if data.input is not None and tool.wants("tool.input"):
+            tool.content("tool.input", messages.parsed(data.input))
+        if data.output is not None and tool.wants("tool.output"):
+            tool.content("tool.output", messages.plain(data.output))
 
     def _end_agent(
         self, node: _Node, agent: _Agent, span: Any, error: BaseException | None
@@ -268,14 +285,16 @@ class _Processor(Adapter, tracing.TracingProcessor):
             agent.call.end("failed" if span.error and not error else None, error=error)
         if error:
             run.update(error=error)
-        elif span.error:
+        elif span.error and span.error["message"] != "Tool not found":
             run.fail(_CODES.get(span.error["message"], ""))
         elif agent.waits:
             run.pause()
-            self.pauses.note(run, span.trace_id)
+            self.pauses.note(run, span.trace_id, agent.pause_key)
         if node.task:
             node.task.agent = agent
-        else:
+        if run.status == "completed" and agent.last_turn:
+            reading.note_output(run, agent.last_turn)
+        if not node.task:
             run.end()
 
     def _end_task(self, node: _Node, task: _Task, span: Any, error: BaseException | None) -> None:
@@ -297,9 +316,46 @@ class _Processor(Adapter, tracing.TracingProcessor):
         run.end()
 
 
+def _report_unknown_tool(agent: _Agent, name: str) -> None:
+    report_refused_tool(agent.run, name, None, None, UNKNOWN_TOOL)
+
+
+def _end_tool(node: _Node, tool: Span, span: Any, error: BaseException | None) -> None:
+    problem = str(((span.error or {}).get("data") or {}).get("error", ""))
+    agent, name = node.agent, span.span_data.name
+    was_rejected = problem.endswith("was manually rejected by user.")
+    if agent and not agent.has_called_a_model:
+        agent.decided += (node.call_id,)
+        if node.started or was_rejected:
+            decision = "rejected" if was_rejected else "approved"
+            agent.run.approval(name, decision, call_id=node.call_id)
+    if error:
+        # The SDK wraps a tool's own exception.
+        wrapped = type(error).__name__ == "UserError" and error.__cause__
+        tool.end(error=wrapped or error)
+    elif node.refused or was_rejected:
+        tool.end("cancelled", "rejected")
+    elif span.error and span.error["message"] == "Function span cancelled":
+        tool.end("cancelled")
+    elif span.error:
+        is_invalid = "Invalid JSON input" in problem or _is_not_json(span.span_data.input)
+        tool.end("failed", INVALID_ARGUMENTS if is_invalid else None)
+    elif _awaits_approval(node, span):
+        tool.end("paused")
+        if agent:
+            agent.waits = True
+            if not node.last_child:
+                agent.run.annotate("approval.requested", toolName=name, toolCallId=node.call_id)
+    else:
+        tool.end()
+
+
+def _is_not_json(arguments: str | None) -> bool:
+    return bool(arguments) and messages.parsed(arguments) is arguments
+
+
 def _awaits_approval(tool: _Node, span: Any) -> bool:
     """The SDK has no marker for it: the span just ends, with no start, error or output."""
     if tool.last_child:
-        return tool.last_child.status == "paused"
-    is_the_runners = bool(tool.agent and tool.above and not tool.above.owns_span)
-    return is_the_runners and not tool.started and span.span_data.output is None
+        return tool.last_child.run.status == "paused"
+    return tool.is_the_runners and not tool.started and span.span_data.output is None

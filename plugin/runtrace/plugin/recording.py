@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from runtrace.export.hub import Hub
 from runtrace.recorder import context
-from runtrace.recorder.lineage import NO_LABELS, Labelled, Labels, Place, ambient_traceparent
+from runtrace.recorder.lineage import NO_LABELS, Labelled, Labels, Place
+from runtrace.recorder.otel import ambient_traceparent
 from runtrace.recorder.parents import choose_parent
 from runtrace.recorder.spans import Run, Span
 
@@ -35,6 +36,16 @@ def surroundings() -> Surroundings:
     return Surroundings(span, labels or (span.run.labels if span else NO_LABELS))
 
 
+def own_block() -> Span | None:
+    """The innermost span whose `with` block the calling code is in."""
+    scope = context.current()
+    while scope:
+        if isinstance(scope, Span):
+            return scope
+        scope = scope.outer
+    return None
+
+
 def nearer(reported: Span | None, enclosing: Span | None) -> Span | None:
     """The parent that a runtime reports, unless the host has since opened a span inside it."""
     if not (reported and enclosing) or reported is enclosing:
@@ -52,6 +63,9 @@ class Recorder:
     def fault(self, error: Exception) -> None:
         """Count an error of our own that was kept from the host."""
         self._hub.fault(error)
+
+    def wants(self, kind: str) -> bool:
+        return kind in self._hub.content
 
     def drain(self, timeout: float) -> None:
         """Wait for the queue. The host's next `flush` still hears of any loss."""
@@ -110,6 +124,7 @@ class Recorder:
         run = self._hub.start(name, kind, chosen.parent, chosen.continued, labels, run_id)
         if paused:
             run.link("resumes", traceparent=paused.traceparent())
+            run.set(pauseKey=paused.run_id)
         if ambient:
             run.ambient = ambient
             nearest = parent or around.span

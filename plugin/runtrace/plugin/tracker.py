@@ -5,9 +5,13 @@ All of it is bounded, since a runtime may never say that something ended.
 
 import sys
 from contextlib import suppress
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from runtrace.recorder.spans import Span
+from runtrace.recorder import otel
+from runtrace.recorder.spans import Run, Span
+
+if TYPE_CHECKING:
+    from runtrace.recorder.otel_context import Enclosure
 
 V = TypeVar("V")
 S = TypeVar("S", bound=Span)
@@ -34,6 +38,8 @@ class Work:
     """
 
     owns_span = False
+    _holder: Run | None = None
+    _enclosure: "Enclosure | None" = None
 
     def __init__(self, above: Self | None) -> None:
         self.above = above
@@ -43,6 +49,25 @@ class Work:
     def own(self, span: S) -> S:
         self.span, self.owns_span = span, True
         return span
+
+    def hold(self, run: Run) -> Run:
+        """Work outside any run gets one that is there only to hold it."""
+        self._holder = run
+        return run
+
+    def end(self, span: Span) -> None:
+        span.end()
+        if self._holder:
+            self._holder.end(span.status, span.code)
+
+    def make_current(self) -> None:
+        """Make `span` OpenTelemetry's current one, until `leave`."""
+        if self.span:
+            self._enclosure = otel.make_current(self.span)
+
+    def leave(self) -> None:
+        if self._enclosure is not None:
+            self._enclosure.leave()
 
     def raised(self) -> BaseException | None:
         """The exception that is unwinding the caller, unless it was being handled at the start."""

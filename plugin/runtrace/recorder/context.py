@@ -9,9 +9,13 @@ import contextlib
 import sys
 from contextvars import ContextVar
 from types import FrameType, TracebackType
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
+from runtrace.recorder import otel
 from runtrace.recorder.frames import is_working, reaches_its_try
+
+if TYPE_CHECKING:
+    from runtrace.recorder.otel_context import Enclosure
 
 _GENERATOR_FLAGS = 0x20 | 0x200  # inspect.CO_GENERATOR and CO_ASYNC_GENERATOR
 _CONTEXTLIB = vars(contextlib)
@@ -26,6 +30,9 @@ class Scope:
     _frame: FrameType | None = None
     _in_generator = False
     _was_entered = False
+    _is_a_span = False
+    _enclosure: "Enclosure | None" = None
+    """While it is current in OpenTelemetry."""
 
     @reaches_its_try
     def __enter__(self, depth: int = 1) -> Self:
@@ -42,6 +49,8 @@ class Scope:
             if frame.f_code.co_flags & _GENERATOR_FLAGS or frame.f_globals is _CONTEXTLIB:
                 self._tie_to_generator(frame)
             _entered.set(self)
+            if otel.API in sys.modules and self._is_a_span:
+                self._enclosure = otel.make_current(self)  # type: ignore[arg-type]
         except BaseException as interruption:  # The block will never run, so nothing else ends it.
             self.__exit__(type(interruption), interruption, None)
             raise
@@ -67,8 +76,14 @@ class Scope:
         """While set aside, an open block encloses nothing, like a generator's at a `yield`."""
         self._in_generator = aside
 
+    def encloses(self) -> bool:
+        return not self._in_generator or bool(self._frame and is_working(self._frame))
+
     def leave(self, unwinding: bool = False) -> None:
         """An exception that is `unwinding` may have kept inner blocks from being left."""
+        if (enclosure := self._enclosure) is not None:
+            enclosure.leave(lingers=not self._in_generator, unwinding=unwinding)
+            self._enclosure = None
         # The block may be left from another task, whose context is not ours to change.
         top = _entered.get()
         while top is not self and top and (unwinding or top._in_generator):
@@ -90,7 +105,7 @@ class Scope:
 
 def current() -> Scope | None:
     scope = _entered.get()
-    while scope and scope._in_generator and not (scope._frame and is_working(scope._frame)):
+    while scope and scope._in_generator and not scope.encloses():
         scope = scope.outer
     if _in_generators:
         # A generator can be resumed in a context that never saw its block.

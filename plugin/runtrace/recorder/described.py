@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from time import time_ns
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
+from runtrace.contract.masking import masked
 from runtrace.contract.metadata import COMPACTION
 from runtrace.contract.model import Annotation, Content, Cost, Usage
 from runtrace.recorder import totals
@@ -51,6 +52,8 @@ class Described(Scope):
     _usage: Usage | None = None
     _cost: Cost | None = None
     _notes: Notes | None = None
+    _facts: dict[str, object] | None = None
+    """Metadata of a model call. Every call has some, so it skips the work that notes take."""
 
     @property
     def _is_sent(self) -> bool:
@@ -68,7 +71,14 @@ class Described(Scope):
         finish_reasons: Sequence[str] | None = None,
     ) -> None:
         """Describe a model's answer. `model` is the one that answered."""
-        self.set(responseModel=model, responseId=id, finishReasons=finish_reasons)
+        self.facts({"responseModel": model, "responseId": id, "finishReasons": finish_reasons})
+
+    def facts(self, metadata: dict[str, object]) -> None:
+        """A cheaper `set`, only for keys that contract/metadata.py lists. It keeps the dict."""
+        if self._ended_at or self._cut_at:
+            self.set(**metadata)
+        else:
+            self._facts = self._facts | metadata if self._facts else metadata
 
     def usage(
         self,
@@ -113,21 +123,23 @@ class Described(Scope):
     @contained
     def set(self, /, **attributes: object) -> None:
         """Add attributes. Only known metadata and what the sidecar allows is exported."""
-        if passed := admitted(attributes, self._run._sink.content):
+        sink = self._run._sink
+        if passed := admitted(attributes, sink.content, sink.redact):
             self._note(Notes(passed))
 
     @contained
     def annotate(self, name: str, /, **attributes: object) -> None:
         """Note something that happened just now. It becomes a span event."""
         name = text(name)
-        passed = admitted(attributes, self._run._sink.content, name)
+        passed = admitted(attributes, self._run._sink.content, self._run._sink.redact, name)
         self._note(Notes(annotations=[Annotation(name, time_ns(), passed)]))
 
     @contained
     def content(self, kind: str, value: object) -> None:
         """Attach a prompt or an output. It is not even read unless the plugin allows the kind."""
-        if kind in self._run._sink.content:
-            self._note(Notes(content=[Content(text(kind), bounded(value))]))
+        sink = self._run._sink
+        if kind in sink.content:
+            self._note(Notes(content=[Content(text(kind), masked(bounded(value), sink.redact))]))
 
     def compacted(
         self,

@@ -5,13 +5,14 @@ from time import time_ns
 
 from msgspec import Struct
 
+from runtrace.contract.limits import MAX_NAME_CHARS
 from runtrace.contract.model import Cost, Part, Usage
 from runtrace.contract.policy import Policy
 from runtrace.recorder import totals
 from runtrace.recorder.host_safety import reraise_if_hosts
 from runtrace.recorder.notes import Notes
 from runtrace.recorder.spans import Run, Span
-from runtrace.recorder.values import STATUSES, count, fill, text
+from runtrace.recorder.values import STATUSES, bounded, count, fill, text
 from runtrace.v1 import runtrace_pb2 as pb
 
 _OPEN_NOTES_BYTES = 128 * 1024
@@ -64,6 +65,8 @@ class Encoder:
                 _set_usage(message.usage, run._usage)
             if run._cost:
                 _set_cost(message.detail.cost, run._cost)
+        if run._facts:
+            _set_facts(message.detail, run._facts)
         if run._notes:
             self._add_notes(message.detail, run, run._notes, is_open=not selection.is_ending)
         if selection.part:
@@ -110,6 +113,8 @@ class Encoder:
                 _set_usage(out.usage, span._usage)
             if span._cost:
                 _set_cost(out.detail.cost, span._cost)
+            if span._facts:
+                _set_facts(out.detail, span._facts)
             if span._notes:
                 self._add_notes(out.detail, span, span._notes, is_open=is_open)
                 if span._keeps_id:  # It matters only with `childRunId`, which is a note.
@@ -162,6 +167,8 @@ def _set_identity(message: pb.RunTrace, run: Run) -> None:
         message.parent_span_id = run._parent.span_id
     if run._continued:
         message.traceparent = run._continued
+    if (deployment := run._sink.deployment).version or deployment.environment:
+        message.service_version, message.environment = deployment.version, deployment.environment
     message.session_id = run.labels.session
     message.user_id = run.labels.user
     for key, value in run.labels.tags.items():
@@ -170,6 +177,15 @@ def _set_identity(message: pb.RunTrace, run: Run) -> None:
         message.detail.links.add(
             relation=link.relation, traceparent=link.traceparent, run_id=link.run_id
         )
+
+
+def _set_facts(detail: pb.Detail, facts: dict[str, object]) -> None:
+    attributes = detail.attributes
+    for key, value in facts.items():
+        if type(value) is str and len(value) < MAX_NAME_CHARS and value.isascii():
+            attributes[key].text = value
+        elif value is not None:
+            fill(attributes[key], bounded(value))
 
 
 def _set_part(message: pb.Part, part: Part) -> None:

@@ -2,7 +2,7 @@
 
 Invariants:
 - `policy` is the last one that the sidecar stated, and metadata only until it has stated one.
-  Nothing that it withholds goes to disk.
+  Nothing that it withholds or masks goes to disk.
 - It is certain from an answer until contact is lost, since the next sidecar may have another.
 - What it withholds is left out at once while it is certain. Otherwise that waits in memory, within
   a fixed room, for the sidecar to judge.
@@ -33,8 +33,12 @@ class KnownPolicy:
         self._room = self._whole_room
         self._is_certain = response.HasField("policy")
         content, allowed = set(response.policy.content), set(response.policy.attributes)
-        if content != self.policy.content or allowed != self.policy.allowed:
-            self.policy = Policy(content, allowed)
+        redact, old = tuple(response.policy.redact), self.policy
+        if content != old.content or allowed != old.allowed or redact != old.redact:
+            try:
+                self.policy = Policy(content, allowed, redact)
+            except ValueError:  # A pattern that only the sidecar's Python can read.
+                self.policy, self._is_certain = METADATA_ONLY, False
 
     def assume(self, policy: Policy) -> None:
         """What the parent process was told, until this one is."""

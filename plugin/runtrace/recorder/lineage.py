@@ -1,9 +1,8 @@
 """Where a run belongs: its place in a tree, and the session, user and tags that it inherits."""
 
 import json
-import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from runtrace.contract import ids
 from runtrace.recorder.context import Scope, current
@@ -96,14 +95,3 @@ class Place(NamedTuple):
             raise ValueError(form)
         labels = Labels.of(session, user, tags)
         return cls(text(run_id), text(span_id), text(root_run_id), text(continued), labels)
-
-
-def ambient_traceparent() -> str:
-    """The current OpenTelemetry span. A host that has not imported the API has none."""
-    api = sys.modules.get("opentelemetry.trace")
-    context = api and api.get_current_span().get_span_context()
-    return as_traceparent(context) if context and context.is_valid else ""
-
-
-def as_traceparent(context: Any) -> str:
-    return f"00-{context.trace_id:032x}-{context.span_id:016x}-{context.trace_flags:02x}"

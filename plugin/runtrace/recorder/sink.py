@@ -1,17 +1,25 @@
 """The recorder's only way out, so that it depends on no queue."""
 
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from runtrace.contract.masking import Redact
 from runtrace.recorder.known_policy import KnownPolicy
 
 if TYPE_CHECKING:
     from runtrace.recorder.spans import Run
 
 
+class Deployment(NamedTuple):
+    version: str = ""
+    environment: str = ""
+
+
 class Sink(Protocol):
     """What runs need of their plugin."""
 
     content: frozenset[str]
+    redact: Redact | None
+    deployment: Deployment
 
     @property
     def known_policy(self) -> KnownPolicy: ...

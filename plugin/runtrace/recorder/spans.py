@@ -5,10 +5,11 @@ they are sent (see `parts`), and any value that does not fit is mended then. No 
 """
 
 import os
+from collections.abc import Callable
 from itertools import count
 from time import time_ns
 from types import TracebackType
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from runtrace.contract import ids
 from runtrace.contract.content import CODE
@@ -19,25 +20,17 @@ from runtrace.recorder.described import Described, contained
 from runtrace.recorder.frames import reaches_its_try
 from runtrace.recorder.host_safety import locked
 from runtrace.recorder.lineage import Labels, Place
+from runtrace.recorder.outcomes import Status, outcome_of
 from runtrace.recorder.sink import Sink
 from runtrace.recorder.values import text
 
 if TYPE_CHECKING:
     from runtrace.recorder.parts import Handover
 
-Status = Literal["completed", "failed", "cancelled", "paused"]
+F = TypeVar("F", bound=Callable[..., Any])
 
 PART_SPANS = 1000
 """When a run holds this many, those that have ended go at once."""
-
-
-def outcome_of(error: BaseException) -> tuple[Status, str]:
-    """The status and code of work that `error` ended."""
-    name = type(error).__name__
-    if isinstance(error, SystemExit):
-        return ("failed", name) if error.code else ("completed", "")
-    failed = isinstance(error, Exception | BaseExceptionGroup) and name != "CancelledError"
-    return ("failed", name) if failed else ("cancelled", "")
 
 
 def _random_id() -> str:
@@ -48,6 +41,7 @@ def _random_id() -> str:
 class Span(Described):
     """A piece of work. It starts when it is made, and ends with its `with` block or `end()`."""
 
+    _is_a_span = True
     _status: Status = "completed"
     _code = _model = _provider = _call_id = ""
     _is_addendum = False
@@ -108,6 +102,10 @@ class Span(Described):
     def status(self) -> Status:
         """How it ended, or will end unless something else is said."""
         return self._status
+
+    @property
+    def code(self) -> str:
+        return self._code
 
     @property
     def started_at(self) -> int:
@@ -200,6 +198,8 @@ class Span(Described):
         """
         self.annotate("run.paused", reason=reason)
         self._status = "paused"
+        if self is self._run:
+            self.set(pauseKey=self._id)
 
     def fail(self, code: str = "") -> None:
         """End as `failed` although nothing is raised. `code` is a short cause, such as "timeout".
@@ -334,6 +334,9 @@ class Run(Span):
     is_placed = False
     """Its place in a trace is final, since something outside it knows that place."""
 
+    as_decorator: Callable[["Run", Any], Any]
+    """Set by the plugin that started it."""
+
     _links: tuple[Link, ...] = ()
     # How far its sending has got. See `parts`.
     _piled_bytes = _last_part = 0
@@ -370,6 +373,10 @@ class Run(Span):
     def _run(self) -> "Run":  # type: ignore[override]
         # Not a field: a run that referred to itself would wait for the garbage collector.
         return self
+
+    def __call__(self, function: F) -> F:
+        """`@plugin.run(...)`: this run is dropped, and each call of `function` is one like it."""
+        return self.as_decorator(self, function)  # type: ignore[no-any-return]
 
     def leave(self, unwinding: bool = False) -> None:
         Span.leave(self, unwinding)

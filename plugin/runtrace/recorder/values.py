@@ -10,6 +10,7 @@ from uuid import UUID
 
 from runtrace.contract.content import CODE, free_text_in
 from runtrace.contract.limits import MAX_CONTENT_BYTES, MAX_NAME_CHARS
+from runtrace.contract.masking import Redact, masked
 from runtrace.contract.model import Attributes
 from runtrace.recorder.host_safety import reraise_if_hosts
 from runtrace.v1 import runtrace_pb2 as pb
@@ -51,7 +52,10 @@ def count(value: object) -> int | None:
 
 
 def admitted(
-    attributes: Mapping[str, object], content: Collection[str], annotation: str = ""
+    attributes: Mapping[str, object],
+    content: Collection[str],
+    redact: Redact | None,
+    annotation: str = "",
 ) -> Attributes:
     """Bounded copies of those that pass the plugin's own content gate. None is absent."""
     free_text, passed = free_text_in(annotation), {}
@@ -62,7 +66,8 @@ def admitted(
         is_barred = kind and kind not in content
         if is_barred and not (kind == "pause.reason" and CODE.fullmatch(text(value))):
             continue
-        passed[key if len(key) <= MAX_NAME_CHARS and key.isascii() else text(key)] = bounded(value)
+        copy = masked(bounded(value), redact) if kind and not is_barred else bounded(value)
+        passed[key if len(key) <= MAX_NAME_CHARS and key.isascii() else text(key)] = copy
     return passed
 
 

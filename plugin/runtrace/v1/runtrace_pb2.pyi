@@ -164,6 +164,7 @@ class Policy(google.protobuf.message.Message):
 
     CONTENT_FIELD_NUMBER: builtins.int
     ATTRIBUTES_FIELD_NUMBER: builtins.int
+    REDACT_FIELD_NUMBER: builtins.int
     @property
     def content(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Kinds of content."""
@@ -172,13 +173,20 @@ class Policy(google.protobuf.message.Message):
     def attributes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Keys of attributes."""
 
+    @property
+    def redact(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What it masks in both, beyond keys: `email`, or Python's regular expressions. A sender that
+        cannot apply them keeps both off its disk.
+        """
+
     def __init__(
         self,
         *,
         content: collections.abc.Iterable[builtins.str] | None = ...,
         attributes: collections.abc.Iterable[builtins.str] | None = ...,
+        redact: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "content", b"content"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "content", b"content", "redact", b"redact"]) -> None: ...
 
 global___Policy = Policy
 
@@ -258,6 +266,8 @@ class RunTrace(google.protobuf.message.Message):
     DETAIL_FIELD_NUMBER: builtins.int
     PART_FIELD_NUMBER: builtins.int
     JSON_FIELD_NUMBER: builtins.int
+    SERVICE_VERSION_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     """Required and globally unique: a run is exported once."""
     kind: builtins.str
@@ -290,6 +300,9 @@ class RunTrace(google.protobuf.message.Message):
     provider: builtins.str
     json: builtins.bytes
     """Instead of all fields but `run_id`: the run in its JSON form, with times as Unix nanoseconds."""
+    service_version: builtins.str
+    """Of the host. They become `service.version` and `deployment.environment.name`."""
+    environment: builtins.str
     @property
     def spans(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Span]: ...
     @property
@@ -323,9 +336,11 @@ class RunTrace(google.protobuf.message.Message):
         detail: global___Detail | None = ...,
         part: global___Part | None = ...,
         json: builtins.bytes = ...,
+        service_version: builtins.str = ...,
+        environment: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["detail", b"detail", "part", b"part", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "detail", b"detail", "ended_at", b"ended_at", "json", b"json", "kind", b"kind", "model", b"model", "name", b"name", "parent_run_id", b"parent_run_id", "parent_span_id", b"parent_span_id", "part", b"part", "provider", b"provider", "root_run_id", b"root_run_id", "run_id", b"run_id", "session_id", b"session_id", "spans", b"spans", "started_at", b"started_at", "status", b"status", "traceparent", b"traceparent", "usage", b"usage", "user_id", b"user_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "detail", b"detail", "ended_at", b"ended_at", "environment", b"environment", "json", b"json", "kind", b"kind", "model", b"model", "name", b"name", "parent_run_id", b"parent_run_id", "parent_span_id", b"parent_span_id", "part", b"part", "provider", b"provider", "root_run_id", b"root_run_id", "run_id", b"run_id", "service_version", b"service_version", "session_id", b"session_id", "spans", b"spans", "started_at", b"started_at", "status", b"status", "traceparent", b"traceparent", "usage", b"usage", "user_id", b"user_id"]) -> None: ...
 
 global___RunTrace = RunTrace
 

@@ -81,6 +81,10 @@ def _settings(
     allow_attribute: Annotated[
         list[str] | None, _setting("allow-attribute", "KEY", "Export this attribute too.")
     ] = None,
+    redact: Annotated[
+        list[str] | None,
+        _setting("redact", "PATTERN", "Mask this in content too: email, or a regular expression."),
+    ] = None,
     allow_origin: Annotated[
         list[str] | None, _setting("allow-origin", "ORIGIN", "Let this web origin post runs.")
     ] = None,
@@ -123,6 +127,7 @@ def _settings(
         max_disk=parse_size(max_disk),
         content=kinds,
         allowed_attributes=frozenset(_listed(allow_attribute)),
+        redact=tuple(redact or ()),  # Not split at commas, which a pattern may hold.
         allowed_origins=frozenset(map(parse_origin, _listed(allow_origin))),
         token=token and token.strip(),
         admin_token=admin_token and admin_token.strip(),

@@ -18,7 +18,7 @@ from runtrace_sidecar.journal.history import Identity
 from runtrace_sidecar.journal.journal import Changes, Journal
 from runtrace_sidecar.journal.open_runs import open_row
 from runtrace_sidecar.otlp.encoder import encode
-from runtrace_sidecar.otlp.resource import SCOPE
+from runtrace_sidecar.otlp.resource import SCOPE, Origin, Resources
 from runtrace_sidecar.processors import lost_hosts
 from runtrace_sidecar.processors.accounting import Tally
 from runtrace_sidecar.processors.normalise import normalise
@@ -46,7 +46,7 @@ class Uncommitted:
 class Staged:
     """One request, ready to be committed. Nothing outside it has changed yet."""
 
-    def __init__(self, journal: Journal, service: str, label: str, resource: bytes) -> None:
+    def __init__(self, journal: Journal, service: str, label: str, resources: Resources) -> None:
         self.verdict = Verdict()
         self.changes = Changes()
         self.tally = Tally(label)
@@ -58,9 +58,9 @@ class Staged:
         """Roughly, of its records and their encoding."""
         self._journal = journal
         self._service = service
-        self._resource = resource
+        self._resources = resources
         self._max_bytes = self._room = journal.budget.request
-        self._entries: list[Entry] = []
+        self._entries = defaultdict[Origin, list[Entry]](list)
 
     def take_request(self, request: Request, policy: Policy, group: Uncommitted) -> None:
         """Raises Refused. Otherwise `group` then knows of what was accepted."""
@@ -168,12 +168,14 @@ class Staged:
             entry.pause_names = pauses.pause_names(run)
         if run.links or run.span.attributes:
             self.changes.resumptions += pauses.resumptions(run)
-        self._entries.append(entry)
+        self._entries[Origin(self._service, run.service_version, run.environment)].append(entry)
         self._room -= len(spans)
         self.tally.add(segment)
 
     def pack(self) -> None:
-        self.changes.chunks += pack(self._service, self._resource, SCOPE, self._entries)
+        for origin, entries in self._entries.items():
+            resource = self._resources.encoded[origin]
+            self.changes.chunks += pack(self._service, resource, SCOPE, entries)
         self.held_bytes += self._max_bytes - self._room
 
     def _too_large(self) -> TooLarge:

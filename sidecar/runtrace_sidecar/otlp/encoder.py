@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from opentelemetry.proto.trace.v1 import trace_pb2 as otlp
 
 from runtrace.contract import metadata
-from runtrace.contract.content import CONTENT_KINDS, FREE_TEXT, free_text_in
+from runtrace.contract.content import FREE_TEXT, free_text_in
 from runtrace.contract.limits import MAX_FIELD_CHARS, MAX_NAME_CHARS, MIB
-from runtrace.contract.model import Annotation, Attributes, Content, Cost
+from runtrace.contract.model import Annotation, Attributes, Cost
 from runtrace.contract.refusals import BadRecord
 from runtrace_sidecar.otlp import fragments, mapping, templates, values
+from runtrace_sidecar.otlp.content import encode_content
 from runtrace_sidecar.otlp.fragments import EVENT_ATTRIBUTE, SPAN_ATTRIBUTE, Memo
 from runtrace_sidecar.otlp.values import Encoder, key_value
 from runtrace_sidecar.processors.normalise import END_OF_TIME
@@ -39,16 +40,17 @@ _event_encoders = {
     name: values.encoders(EVENT_ATTRIBUTE, known, free_text_in(name))
     for name, known in metadata.ANNOTATIONS.items()
 }
-_content_encoders = {key: values.content(SPAN_ATTRIBUTE, key) for key in CONTENT_KINDS.values()}
 
 
 def encode(segment: Segment, max_bytes: int) -> bytes:
     """The run's own span comes first, if it has ended. Raises BadRecord past `max_bytes`."""
     run = segment.run
-    # Langfuse filters by session and user only if every span carries them.
+    # Langfuse filters by session, user and tags only if every span carries them.
     shared = _session(run.session_id) if run.session_id else b""
     if run.user_id:
         shared += _user(run.user_id)
+    if run.tags:
+        shared += b"".join([templates.tags[tag] for tag in run.tags.items()])
     flags = run.flags | _KNOWS_IF_REMOTE
     encoded = b""
     if segment.ends_run:
@@ -75,8 +77,6 @@ def _run_body(run: Run) -> bytes:
         body += templates.rolled_up_usage(span.usage)
     if run.links or run.dropped_links:
         body += _links(run)
-    if run.tags:
-        body += b"".join([templates.tags[tag] for tag in run.tags.items()])
     if span.attributes:
         body += _attributes(_run_encoders, span.attributes)
     if span.annotations or span.cost or span.content or span.withheld:
@@ -91,7 +91,9 @@ def _span_bodies(spans: list[Span], room: int, max_bytes: int) -> list[bytes]:
         if span.addendum:
             body = _addendum_body(span)
         elif kind == "model":
-            body = templates.calls[span.name, span.provider, span.status, span.code]
+            embeds = span.attributes and span.attributes.get("operation") == mapping.EMBEDDINGS
+            calls = templates.embeddings if embeds else templates.calls
+            body = calls[span.name, span.provider, span.status, span.code]
             if span.usage:
                 body += templates.call_usage(span.usage)
         else:
@@ -129,7 +131,7 @@ def _attributes(encoders: Mapping[str, Encoder], attributes: Attributes) -> byte
 def _detail(span: Span) -> bytes:
     encoded = _cost(span.cost) if span.cost else b""
     if span.content:
-        encoded += _content(span.content)
+        encoded += encode_content(span)
     if span.annotations:
         encoded += _events(span.annotations, span.started_at)
     return encoded + templates.dropped_attributes[span.withheld]
@@ -137,16 +139,6 @@ def _detail(span: Span) -> bytes:
 
 def _cost(cost: Cost) -> bytes:
     return _amount(cost.amount or 0) + (_currency(cost.currency) if cost.currency else b"")
-
-
-def _content(items: list[Content]) -> bytes:
-    by_key: dict[str, list[object]] = {}
-    for item in items:
-        by_key.setdefault(CONTENT_KINDS[item.kind], []).append(item.value)
-    return b"".join(
-        _content_encoders[key](found if len(found) > 1 else found[0])
-        for key, found in by_key.items()
-    )
 
 
 def _events(annotations: list[Annotation[int]], fallback_time: int) -> bytes:

@@ -53,22 +53,43 @@ class Shape(NamedTuple):
     client: bool = False
 
 
-_OPERATION = "gen_ai.operation.name"
+EMBEDDINGS = "embeddings"
+"""A model call with this `operation` has the shape of this kind."""
+MEMORY_OPERATIONS = {
+    f"{verb}_memory" for verb in ("search", "create", "update", "upsert", "delete")
+}
+"""A memory span with one of these names has it as its operation. Any other has "memory"."""
+
+OPERATION = "gen_ai.operation.name"
 _CHAIN = {"openinference.span.kind": "CHAIN", "langfuse.observation.type": "chain"}
 _WORKFLOW = Shape(
-    "invoke_workflow", "gen_ai.workflow.name", {_OPERATION: "invoke_workflow", **_CHAIN}
+    "invoke_workflow", "gen_ai.workflow.name", {OPERATION: "invoke_workflow", **_CHAIN}
 )
 
 # By the attribute that carries the kind, then by the kind. Any other kind is a plain span.
 RUN_KIND, SPAN_KIND = "runtrace.run.kind", "runtrace.span.kind"
 SHAPES = {
-    (RUN_KIND, "agent"): Shape("invoke_agent", "gen_ai.agent.name", {_OPERATION: "invoke_agent"}),
+    (RUN_KIND, "agent"): Shape("invoke_agent", "gen_ai.agent.name", {OPERATION: "invoke_agent"}),
     (RUN_KIND, "workflow"): _WORKFLOW,
     (RUN_KIND, "team"): _WORKFLOW,
     (RUN_KIND, "request"): Shape("request"),
-    (SPAN_KIND, "model"): Shape("chat", "gen_ai.request.model", {_OPERATION: "chat"}, client=True),
-    (SPAN_KIND, "tool"): Shape("execute_tool", "gen_ai.tool.name", {_OPERATION: "execute_tool"}),
+    (SPAN_KIND, "model"): Shape("chat", "gen_ai.request.model", {OPERATION: "chat"}, client=True),
+    (SPAN_KIND, "tool"): Shape("execute_tool", "gen_ai.tool.name", {OPERATION: "execute_tool"}),
     (SPAN_KIND, "step"): Shape("step", attributes=_CHAIN),
+    (SPAN_KIND, EMBEDDINGS): Shape(
+        EMBEDDINGS, "gen_ai.request.model", {OPERATION: EMBEDDINGS}, client=True
+    ),
+    (SPAN_KIND, "retrieval"): Shape(
+        "retrieval", attributes={OPERATION: "retrieval", "langfuse.observation.type": "retriever"}
+    ),
+    (SPAN_KIND, "guardrail"): Shape(
+        "",
+        attributes={
+            OPERATION: "guardrail",
+            "openinference.span.kind": "GUARDRAIL",
+            "langfuse.observation.type": "guardrail",
+        },
+    ),
 }
 PLAIN = Shape("")
 

@@ -1,5 +1,7 @@
 """The OTLP resource and scope that spans are sent under."""
 
+from typing import NamedTuple
+
 from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.sdk.resources import OTELResourceDetector
@@ -13,8 +15,16 @@ from runtrace_sidecar.otlp.values import key_value
 SCOPE = InstrumentationScope(name="runtrace").SerializeToString()
 
 
+class Origin(NamedTuple):
+    """What a client says of itself."""
+
+    service: str
+    version: str | None = None
+    environment: str | None = None
+
+
 class Resources:
-    """OTEL_RESOURCE_ATTRIBUTES and OTEL_SERVICE_NAME, with each client's service on top."""
+    """OTEL_RESOURCE_ATTRIBUTES and OTEL_SERVICE_NAME, with what each client says on top."""
 
     def __init__(self) -> None:
         self._attributes = dict(OTELResourceDetector().detect().attributes)
@@ -24,7 +34,12 @@ class Resources:
     def service(self, claimed: str | None) -> str:
         return (claimed or self.default_service)[:MAX_FIELD_CHARS]
 
-    def _encode(self, service: str) -> bytes:
-        attributes = self._attributes | {"service.name": service}
+    def _encode(self, origin: Origin) -> bytes:
+        said = {
+            "service.name": origin.service,
+            "service.version": origin.version,
+            "deployment.environment.name": origin.environment,
+        }
+        attributes = self._attributes | {key: value for key, value in said.items() if value}
         pairs = [key_value(key, value) for key, value in sorted(attributes.items())]
         return Resource(attributes=pairs).SerializeToString()

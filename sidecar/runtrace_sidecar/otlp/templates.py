@@ -24,9 +24,9 @@ _texts = Memo[str, values.Encoder](
 )
 
 
-def _unnamed(key: tuple[str, str, str, str | None]) -> bytes:
-    kind_key, kind, status, code = key
-    shape = mapping.SHAPES.get((kind_key, kind), mapping.PLAIN)
+def _unnamed(key: tuple[str, str, str, str, str | None]) -> bytes:
+    kind_key, kind, shaped_as, status, code = key
+    shape = mapping.SHAPES.get((kind_key, shaped_as), mapping.PLAIN)
     attributes = shape.attributes | mapping.outcome(status, code or "")
     if kind:
         attributes[kind_key] = kind[:MAX_FIELD_CHARS]
@@ -40,25 +40,33 @@ def _unnamed(key: tuple[str, str, str, str | None]) -> bytes:
 _unnamed_templates = Memo(_unnamed)
 
 
-def _template(kind_key: str, kind: str, subject: str, status: str, code: str | None) -> bytes:
+def _template(
+    kind_key: str, kind: str, subject: str, status: str, code: str | None, shaped_as: str = ""
+) -> bytes:
     """Only what holds the name is encoded anew, so that thousands of names stay cheap."""
-    shape = mapping.SHAPES.get((kind_key, kind), mapping.PLAIN)
-    name = mapping.span_name(kind_key, kind, subject)
+    shaped_as = shaped_as or kind
+    shape = mapping.SHAPES.get((kind_key, shaped_as), mapping.PLAIN)
+    name = mapping.span_name(kind_key, shaped_as, subject)
     encoded = fragments.field(SPAN_NAME, name[:MAX_NAME_CHARS].encode())
     if subject and shape.subject_key:
         encoded += _texts[shape.subject_key](subject)
-    return encoded + _unnamed_templates[kind_key, kind, status, code]
+    return encoded + _unnamed_templates[kind_key, kind, shaped_as, status, code]
 
 
-def _call(key: tuple[str | None, str | None, str, str | None]) -> bytes:
+def _call(key: tuple[str | None, str | None, str, str | None], shaped_as: str = "") -> bytes:
     model, provider, status, code = key
-    encoded = _template(SPAN_KIND, "model", (model or "")[:MAX_FIELD_CHARS], status, code)
+    encoded = _template(
+        SPAN_KIND, "model", (model or "")[:MAX_FIELD_CHARS], status, code, shaped_as
+    )
     return encoded + _texts[mapping.PROVIDER](provider[:MAX_FIELD_CHARS]) if provider else encoded
 
 
 def _inner(key: tuple[str | None, str | None, str, str | None]) -> bytes:
     kind, name, status, code = key
     encoded = _template(SPAN_KIND, kind or "", name or "", status, code)
+    if kind == "memory":
+        operation = name if name in mapping.MEMORY_OPERATIONS else kind
+        return encoded + _texts[mapping.OPERATION](operation)
     return encoded + _SKILL_LOAD if kind == "tool" and name == SKILL_TOOL else encoded
 
 
@@ -75,6 +83,7 @@ def _addendum(key: tuple[str | None, str | None, str, str | None]) -> bytes:
 # By (kind, name, status, code) or, for model calls, (model, provider, status, code).
 runs = Memo[Any, bytes](lambda key: _template(RUN_KIND, *key))
 calls = Memo(_call)
+embeddings = Memo[Any, bytes](lambda key: _call(key, mapping.EMBEDDINGS))
 spans = Memo(_inner)
 addenda = Memo(_addendum)
 

@@ -23,10 +23,10 @@ def key_value(key: str, value: object) -> KeyValue:
         return KeyValue(key=key, value=AnyValue(int_value=value))
     if isinstance(value, float):
         return KeyValue(key=key, value=AnyValue(double_value=value))
-    return KeyValue(key=key, value=AnyValue(string_value=_as_text(value)[:MAX_NAME_CHARS]))
+    return KeyValue(key=key, value=AnyValue(string_value=as_text(value)[:MAX_NAME_CHARS]))
 
 
-def _as_text(value: object) -> str:
+def as_text(value: object) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value, order="sorted").decode()
 
 
@@ -36,9 +36,7 @@ def anything(tag: bytes, key: str) -> Encoder:
 
 def content(tag: bytes, key: str) -> Encoder:
     encode = fragments.text_attribute(tag, key, MAX_CONTENT_BYTES)
-    return lambda value: encode(
-        _as_text(value).encode()[:MAX_CONTENT_BYTES].decode(errors="ignore")
-    )
+    return lambda value: encode(as_text(value).encode()[:MAX_CONTENT_BYTES].decode(errors="ignore"))
 
 
 def encoders(tag: bytes, known: Metadata, free_text: dict[str, str]) -> Memo[str, Encoder]:
@@ -53,7 +51,7 @@ def encoders(tag: bytes, known: Metadata, free_text: dict[str, str]) -> Memo[str
         if key not in known:
             return as_content
         as_code = _metadata(tag, known[key])
-        return lambda value: (as_code if CODE.fullmatch(_as_text(value)) else as_content)(value)
+        return lambda value: (as_code if CODE.fullmatch(as_text(value)) else as_content)(value)
 
     return Memo(encoder)
 
@@ -73,6 +71,9 @@ def _metadata(tag: bytes, known: Key) -> Encoder:
             return fragments.float_attribute(tag, key)
         case "flag":
             return Memo(anything(tag, key)).__getitem__
+        case "codes":
+            known_lists = Memo[tuple[str, ...], bytes](lambda codes: _texts(tag, key, list(codes)))
+            return lambda codes: known_lists[tuple(codes)]
         case "paths":
             return lambda paths: _texts(tag, key, [".".join(map(str, path)) for path in paths])
 

@@ -106,6 +106,8 @@ def _run(record: RunTrace[int]) -> Run:
         tags,
         targets or None,
         len(links) - len(targets or ()) if links else 0,
+        record.service_version[:MAX_FIELD_CHARS] if record.service_version else None,
+        record.environment[:MAX_FIELD_CHARS] if record.environment else None,
     )
 
 

@@ -39,10 +39,11 @@ def export(ingest: Ingest, body: bytes) -> pb.ExportResponse:
         envelope.spool,
     )
     verdict = ingest.submit(request).result()
+    policy = ingest.policy
     response = pb.ExportResponse(
         accepted=verdict.accepted,
         duplicates=verdict.duplicates,
-        policy=pb.Policy(content=ingest.policy.content, attributes=ingest.policy.allowed),
+        policy=pb.Policy(content=policy.content, attributes=policy.allowed, redact=policy.redact),
         sidecar_id=verdict.sidecar_id,
     )
     for index, bad in sorted(verdict.rejected.items()):

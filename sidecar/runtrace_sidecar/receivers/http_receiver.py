@@ -131,7 +131,11 @@ class HttpReceiver:
         }
         if spool is not None:
             policy = self._ingest.policy
-            answer["policy"] = {"content": policy.content, "attributes": policy.allowed}
+            answer["policy"] = {
+                "content": policy.content,
+                "attributes": policy.allowed,
+                "redact": policy.redact,
+            }
             answer["sidecarId"] = verdict.sidecar_id
         return json_response(answer)
 

@@ -2,6 +2,8 @@
 
 import importlib
 
+from tests.adapters.rigs import clients
+
 DELEGATION = [
     "invoke_agent coordinator",
     "  chat m",
@@ -14,8 +16,11 @@ DELEGATION = [
 ]
 
 
-def new_rig(runtime):
-    return importlib.import_module(f"tests.adapters.rigs.{runtime}").Rig()
+def new_rig(runtime, server=None, model="m"):
+    """A runtime with a scripted model or, as "runtime+protocol", with a real client of `server`."""
+    runtime, _, protocol = runtime.partition("+")
+    real = getattr(clients, runtime)(protocol, server.url, model) if protocol else None
+    return importlib.import_module(f"tests.adapters.rigs.{runtime}").Rig(real)
 
 
 def total(spans, key):

@@ -62,9 +62,9 @@ class Model(BaseChatModel):
 class Rig:
     attach = staticmethod(attach)
 
-    def __init__(self):
+    def __init__(self, model=None):
         self.world = world = World()
-        self.model = Model(world=world)
+        self.model = model or Model(world=world)
         self.saver = InMemorySaver()
 
         def tool(name, action, awaited=None):
@@ -105,7 +105,7 @@ class Rig:
         return {"messages": [HumanMessage(text)]}
 
     def answer(self, state):
-        return state["messages"][-1].content
+        return state["messages"][-1].text
 
     def run(self, text):
         return self.answer(self.agent.invoke(self.inputs(text), {"metadata": {"note": CANARY}}))
@@ -116,6 +116,9 @@ class Rig:
     async def stream(self, text):
         events = self.agent.astream(self.inputs(text), stream_mode=["messages", "values"])
         return self.answer([value async for mode, value in events if mode == "values"][-1])
+
+    def events(self, text):
+        return self.agent.astream(self.inputs(text), stream_mode="messages")
 
     async def abandon(self, text):
         async for _ in self.agent.astream(self.inputs(text)):

@@ -4,6 +4,7 @@ import json
 import httpx2
 from agents import (
     Agent,
+    ModelSettings,
     OpenAIResponsesCompactionSession,
     OpenAIResponsesModel,
     RunConfig,
@@ -16,6 +17,7 @@ from agents import (
 from openai import AsyncOpenAI
 
 from runtrace.plugin.openai_agents import attach
+from tests.adapters.rigs.clients import SETTINGS
 from tests.adapters.rigs.script import (
     ANSWER,
     CACHED,
@@ -44,13 +46,13 @@ def usage(cache_writes=0):
 class Rig:
     attach = staticmethod(attach)
 
-    def __init__(self):
+    def __init__(self, model=None):
         self.world = world = World()
         transport = httpx2.AsyncClient(transport=httpx2.MockTransport(self.serve))
         self.client = AsyncOpenAI(
             api_key="none", base_url="http://127.0.0.1/v1", http_client=transport, max_retries=0
         )
-        self.model = OpenAIResponsesModel("m", self.client)
+        self.model = model or OpenAIResponsesModel("m", self.client)
 
         def tool(name, action, **options):
             async def call(input: str):
@@ -66,9 +68,13 @@ class Rig:
             tool("hang", world.hang),
             tool("guarded", world.lookup, needs_approval=True),
         ]
-        self.expert = expert = Agent("expert", model=self.model, tools=tools)
+        shared = {
+            "model": self.model,
+            "model_settings": ModelSettings(include_usage=True, **SETTINGS),
+        }
+        self.expert = expert = Agent("expert", tools=tools, **shared)
         tools = [*tools, expert.as_tool("ask_expert", "A tool.")]
-        self.agent = Agent("coordinator", model=self.model, tools=tools, handoffs=[expert])
+        self.agent = Agent("coordinator", tools=tools, handoffs=[expert], **shared)
 
     def serve(self, request):
         body = json.loads(request.content)
@@ -124,11 +130,22 @@ class Rig:
             pass
         return result.final_output
 
+    def events(self, text):
+        return Runner.run_streamed(self.agent, text).stream_events()
+
     async def abandon(self, text):
         result = Runner.run_streamed(self.agent, text)
         async for event in result.stream_events():
             if event.type == "raw_response_event":
                 result.cancel()
+
+    def reject(self, saved):
+        async def reject():
+            state = await RunState.from_string(self.agent, saved.decode())
+            state.reject(state.get_interruptions()[0])
+            await Runner.run(self.agent, state)
+
+        asyncio.run(reject())
 
     def retry(self):
         self.run(prompt("flaky", "flaky"))

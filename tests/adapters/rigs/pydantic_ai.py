@@ -1,4 +1,6 @@
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from pydantic_ai import (
     Agent,
@@ -8,10 +10,10 @@ from pydantic_ai import (
     RunContext,
     Tool,
     ToolOutput,
+    capabilities,
+    models,
 )
 from pydantic_ai import messages as m
-from pydantic_ai.capabilities import AbstractCapability, CompactionResult, CompactionThreshold
-from pydantic_ai.models import CompletedStreamedResponse, Model
 from pydantic_ai.usage import RequestUsage
 
 from runtrace.plugin.pydantic_ai import capability
@@ -20,16 +22,34 @@ from tests.support.runs import CANARY
 
 
 def usage(cache_writes=0):
+    reasoning = {"details": {"reasoning_tokens": REASONING}}
+    if hasattr(RequestUsage, "output_reasoning_tokens"):
+        reasoning = {"output_reasoning_tokens": REASONING}
     return RequestUsage(
         input_tokens=INPUT,
         output_tokens=OUTPUT,
         cache_read_tokens=CACHED,
         cache_write_tokens=cache_writes,
-        output_reasoning_tokens=REASONING,
+        **reasoning,
     )
 
 
-class Scripted(Model):
+@dataclass
+class Replayed(models.StreamedResponse):
+    whole: m.ModelResponse
+    model_name = "m"
+    provider_name = provider_url = None
+    timestamp = datetime.now(UTC)
+
+    async def _get_event_iterator(self):
+        self._usage = self.whole.usage
+        yield self._parts_manager.handle_part(vendor_part_id=0, part=self.whole.parts[0])
+
+    async def close_stream(self):
+        pass
+
+
+class Scripted(models.Model):
     model_name = "m"
     system = "scripted"
 
@@ -57,25 +77,22 @@ class Scripted(Model):
     async def request_stream(
         self, messages, model_settings, model_request_parameters, run_context=None
     ):
-        yield CompletedStreamedResponse(
-            self.reply(messages, True),
-            model_request_parameters=model_request_parameters,
-            replay_events=True,
-        )
+        yield Replayed(model_request_parameters, self.reply(messages, True))
 
 
-class Summarising(AbstractCapability):
+class Summarising(capabilities.AbstractCapability):
     async def compact_history(self, ctx, request):
         part = m.CompactionPart(CANARY)
         messages = [m.ModelRequest([part]), request.messages[-1]]
-        return CompactionResult(
+        return capabilities.CompactionResult(
             messages=messages, part=part, handler="test", usage=usage(), kept_from=1
         )
 
 
 class Rig:
-    def __init__(self):
+    def __init__(self, model=None):
         self.world = World()
+        self.model = model or Scripted(self.world)
         self.capabilities = []
         self.build()
 
@@ -113,13 +130,13 @@ class Rig:
         tools = [flaky, lookup, hang, ask_expert, Tool(lambda input: world.broken(), name="broken")]
         tools.append(Tool(lookup, name="guarded", requires_approval=True))
         shared = {"tools": tools, "capabilities": [*self.capabilities, *more]}
-        self.expert = Agent(Scripted(world), name="expert", **shared)
+        self.expert = Agent(self.model, name="expert", **shared)
         outputs = [
             str,
             DeferredToolRequests,
             ToolOutput(transfer_to_expert, name="transfer_to_expert"),
         ]
-        self.agent = Agent(Scripted(world), name="coordinator", output_type=outputs, **shared)
+        self.agent = Agent(self.model, name="coordinator", output_type=outputs, **shared)
 
     def run(self, text):
         return self.agent.run_sync(text, metadata={"note": CANARY}).output
@@ -130,6 +147,12 @@ class Rig:
     async def stream(self, text):
         async with self.agent.run_stream_events(text) as events:
             return [event async for event in events][-1].result.output
+
+    async def events(self, text):
+        async with self.expert.run_stream(text) as stream:
+            yield
+            async for piece in stream.stream_text(debounce_by=None):
+                yield piece
 
     async def abandon(self, text):
         async with self.agent.run_stream_events(text) as events:
@@ -145,13 +168,18 @@ class Rig:
     def pause(self, text):
         return self.agent.run_sync(text, conversation_id="conversation").all_messages_json()
 
-    def resume(self, saved):
+    def reject(self, saved):
+        self.resume(saved, approved=False)
+
+    def resume(self, saved, approved=True):
         history = m.ModelMessagesTypeAdapter.validate_json(saved)
-        approvals = DeferredToolResults(approvals={history[-1].tool_calls[0].tool_call_id: True})
+        approvals = DeferredToolResults(
+            approvals={history[-1].tool_calls[0].tool_call_id: approved}
+        )
         return self.agent.run_sync(message_history=history, deferred_tool_results=approvals).output
 
     def compact(self, text=None):
-        self.build(CompactionThreshold(tokens=50), Summarising())
+        self.build(capabilities.CompactionThreshold(tokens=50), Summarising())
         history = [
             m.ModelRequest.user_text_prompt(CANARY),
             m.ModelResponse([m.TextPart(CANARY)], usage=usage()),

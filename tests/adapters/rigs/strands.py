@@ -52,7 +52,8 @@ class Scripted(Model):
 class Rig:
     attach = staticmethod(attach)
 
-    def __init__(self):
+    def __init__(self, model=None):
+        self.model = model
         self.world = world = World()
 
         @tool
@@ -83,10 +84,11 @@ class Rig:
 
     def new(self, name="coordinator", **attributes):
         return Agent(
-            Scripted(self.world),
+            self.model or Scripted(self.world),
             name=name,
             tools=self.tools,
             callback_handler=None,
+            retry_strategy=None,
             trace_attributes={"note": CANARY} | attributes,
         )
 
