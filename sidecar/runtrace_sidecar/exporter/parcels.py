@@ -14,7 +14,7 @@ from runtrace_sidecar.journal.chunks import Payload
 from runtrace_sidecar.journal.deliveries import DeliveryRow
 from runtrace_sidecar.otlp import fragments
 from runtrace_sidecar.otlp.encoder import encode
-from runtrace_sidecar.otlp.resource import SCOPE, Resources
+from runtrace_sidecar.otlp.resource import SCOPE, Origin, Resources
 from runtrace_sidecar.processors.normalise import normalise
 from runtrace_sidecar.spans import Segment
 
@@ -94,5 +94,5 @@ def known_good_span(name: str, service: str) -> KnownGood:
     # As a span of its own kind and not a run, so that nothing downstream counts it as one.
     spans = encode(Segment(segment.run, [segment.run.span], ends_run=False), MIB)
     return KnownGood(
-        Payload(Resources().encoded[service], SCOPE, spans), segment.run.trace_id.hex()
+        Payload(Resources().encoded[Origin(service)], SCOPE, spans), segment.run.trace_id.hex()
     )
