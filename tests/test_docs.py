@@ -11,13 +11,17 @@ from runtrace.contract.refusals import LOSSES
 from runtrace_sidecar.cli.commands import app
 from tests.support.programs import program
 from tests.support.runs import RECORDINGS, ROOT, a_run, a_span, read_lines, recorded
-from tests.support.sidecar import run
+from tests.support.sidecar import complaints, run
 
 PAGES = [ROOT / "README.md", ROOT / "js/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 # A sample that only attaches an adapter is followed by a run on that runtime.
 RUNS_ON = {
+    "runtrace.attach(": """
+import pydantic_ai
+pydantic_ai.Agent("test").run_sync("Hello")
+""",
     "runtrace.plugin.langgraph": """
 from langgraph.graph import START, StateGraph
 StateGraph(dict).add_node("work", lambda state: state).add_edge(START, "work").compile().invoke({})
@@ -57,7 +61,7 @@ def assert_delivers(stack, run_script, request):
         if language == "python":
             sample += "".join(code for module, code in RUNS_ON.items() if module in sample)
             result = run_script(sample, stack.env)
-            assert (result.returncode, result.stderr) == (0, ""), sample
+            assert (result.returncode, complaints(result)) == (0, ""), sample
         else:
             given = {"run": a_run(), "events": read_lines(RECORDINGS / "nom/01-success.jsonl")}
             sample = re.sub(r"import .*'@fevex/core';", "", sample)

@@ -59,6 +59,12 @@ def test_the_recordings_give_the_spans_that_they_gave(released, new_sidecar, new
         assert sidecar.terminate() == 0
         spans = [span.raw for span in backend.spans()]
         for span in spans:
+            # Only now does an error's text fill the status, and a memory span have an operation.
+            if span.status.message:
+                span.status.ClearField("message")
+            pairs = {pair.key: pair for pair in span.attributes}
+            if "runtrace.memory.operation" in pairs and "gen_ai.operation.name" in pairs:
+                span.attributes.remove(pairs["gen_ai.operation.name"])
             span.attributes.sort(key=lambda pair: pair.key)
         return {span.span_id: span for span in spans}
 

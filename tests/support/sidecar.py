@@ -34,6 +34,11 @@ def run(command, env=None, **options):
     return subprocess.run(list(map(str, command)), env=clean_env(**(env or {})), **options)
 
 
+def complaints(result):
+    """Its stderr, but for what `runtrace.attach()` rightly says of the tests' own environment."""
+    return re.sub(r"runtrace: strands is installed but .*\n", "", result.stderr)
+
+
 def runtrace(*arguments, **options):
     return run([*RUNTRACE, *arguments], **options)
 

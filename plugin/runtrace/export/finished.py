@@ -1,30 +1,38 @@
 """Encodes a run that the host built itself, through the plugin's gate and the sidecar's policy."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import msgspec
 
 from runtrace.contract import from_json, from_protobuf
-from runtrace.contract.masking import masked
+from runtrace.contract.masking import Redact, masked
 from runtrace.contract.model import Content, RunTrace, SpanRecord
 from runtrace.contract.refusals import BadRecord
 from runtrace.recorder.host_safety import reraise_if_hosts
+from runtrace.recorder.known_policy import KnownPolicy
 from runtrace.recorder.parts import Encoded
-from runtrace.recorder.sink import Sink
+from runtrace.recorder.sink import Deployment
 from runtrace.recorder.values import admitted, bounded, text
 from runtrace.v1 import runtrace_pb2 as pb
 
 
-def encode_finished(trace: object, sink: Sink) -> Encoded:
+def encode_finished(
+    trace: object,
+    content: Collection[str],
+    known: KnownPolicy,
+    redact: Redact | None = None,
+    deployment: Deployment | None = None,
+) -> Encoded:
     """Raises BadRecord."""
-    run, known = _decode(trace), sink.known_policy
-    run.service_version = run.service_version or sink.deployment.version or None
-    run.environment = run.environment or sink.deployment.environment or None
+    run = _decode(trace)
+    if deployment:
+        run.service_version = run.service_version or deployment.version or None
+        run.environment = run.environment or deployment.environment or None
     spans = run.spans or ()
-    _admit(run, sink)
+    _admit(run, content, redact)
     for span in spans:
-        _admit(span, sink)
+        _admit(span, content, redact)
     if run.tags:
         run.tags = {key: text(value) for key, value in run.tags.items() if value is not None}
     message = for_disk = _encode(known.policy.screen_run(run))
@@ -40,9 +48,10 @@ def _encode(run: RunTrace[int]) -> bytes:
     return pb.RunTrace(run_id=run.run_id, json=msgspec.json.encode(run)).SerializeToString()
 
 
-def _admit(item: RunTrace[int] | SpanRecord[int], sink: Sink) -> None:
+def _admit(
+    item: RunTrace[int] | SpanRecord[int], content: Collection[str], redact: Redact | None
+) -> None:
     """In place, since the run has just been decoded."""
-    content, redact = sink.content, sink.redact
     if item.attributes:
         item.attributes = admitted(item.attributes, content, redact)
     for note in item.annotations or ():

@@ -142,7 +142,9 @@ class Hub:
             return
         exporter = self._use()
         try:
-            encoded = encode_finished(trace, self)
+            encoded = encode_finished(
+                trace, self.content, exporter.known_policy, self.redact, self.deployment
+            )
         except BadRecord as bad:
             encoded = Encoded(bad.run_id, b"", b"", 1, problem=str(bad))
         except Exception as error:
