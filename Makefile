@@ -51,7 +51,7 @@ $(UV) pip install --python .venv-plugin --resolution $(2) --refresh-package runt
 	--requirement plugin/pyproject.toml --group test-plugin ./plugin
 .venv-plugin/bin/python -c 'import sys, google.protobuf as p; print(sys.version, "protobuf", p.__version__)'
 SIDECAR_PYTHON=$(BIN)/python .venv-plugin/bin/python $(PYTEST) -k "not node" -m "not backends" \
-	tests/plugin tests/queue
+	tests/plugin tests/queue tests/faults/test_host_forks.py tests/faults/test_host_signals.py
 endef
 
 lint: .venv/.dev $(JS) proto dashboards ## Linters, type checkers, and whether generated files are current

@@ -24,4 +24,5 @@ for name in sys.argv[1:] or PARTS:
         sys.exit(f"{name} is not one of {', '.join(PARTS)}")
     # Beside the project rather than in /tmp, which may be memory, where fsync costs nothing.
     with tempfile.TemporaryDirectory(dir=".", prefix=".bench-") as folder:
+        os.environ["RUNTRACE_SPOOL_DIR"] = str(Path(folder, "spool").absolute())
         PARTS[name](Path(folder).absolute())

@@ -168,3 +168,21 @@ def test_an_idle_plugin_sleeps_until_its_heartbeat(stack):
     exporter = stack.plugin._hub._exporter
     until(lambda: exporter.open_runs.due_at == math.inf)
     assert exporter._next_call_at() - exporter.delivery.answered_at > HEARTBEAT_SECONDS - 1
+
+
+@pytest.mark.parametrize("patched", ["before the import", "in a forked worker"])
+def test_under_gevent(patched, stack, run_script):
+    patch = "from gevent import joinall, monkey, spawn; monkey.patch_all()"
+    source = f"""{patch * (patched == "before the import")}{PRELUDE}
+if {patched == "in a forked worker"}:
+    if os.fork():
+        sys.exit(os.wait()[1])
+    {patch}
+def request():
+    with plugin.run("a"):
+        time.sleep(0.01)
+joinall([spawn(request) for _ in range(20)])
+print(plugin.flush(20), plugin.stats().exported, signal.pthread_sigmask(signal.SIG_BLOCK, []))
+"""
+    result = run_script(source, stack.env)
+    assert (result.stdout, result.stderr) == ("True 20 set()\n", "")

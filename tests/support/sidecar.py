@@ -6,6 +6,7 @@ Under `make test-plugin` only SIDECAR_PYTHON has the sidecar's package, so nothi
 import json
 import os
 import re
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import psutil
 import zstandard
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.hosts import spool_folder
 from tests.support.waiting import free_port, until, web
 
 RUNTRACE = [os.environ.get("SIDECAR_PYTHON", sys.executable), "-m", "runtrace_sidecar"]
@@ -92,6 +94,9 @@ class Sidecar:
         self.url = f"http://127.0.0.1:{free_port()}"
         self.metrics_url = f"http://127.0.0.1:{free_port()}/metrics"
         self.process = None
+        # An earlier test may have had these ports, and left runs for them.
+        for address in (self.grpc, self.url) if SPOOL_DIR in os.environ else ():
+            shutil.rmtree(spool_folder(address.removeprefix("http://")), ignore_errors=True)
         self._log = folder / "log"
 
     @property

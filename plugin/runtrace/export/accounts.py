@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from runtrace.contract.logs import ThrottledLog
 from runtrace.contract.refusals import REPORTED_LOSSES
+from runtrace.recorder.host_safety import reraise_if_hosts
 from runtrace.recorder.parts import Encoded
 from runtrace.v1 import runtrace_pb2 as pb
 
@@ -77,8 +78,11 @@ class DeferredLog:
     def emit(self) -> None:
         if self._by_thread:
             for topic, messages in self._by_thread.pop(threading.get_ident(), {}).items():
-                for message in messages:
-                    self._log.warn(topic, message)
+                try:
+                    for message in messages:
+                        self._log.warn(topic, message)
+                except Exception as error:  # A broken log filter must not stop a run or a thread.
+                    reraise_if_hosts(error)
 
 
 class Ledger:

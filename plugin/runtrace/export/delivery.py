@@ -18,7 +18,7 @@ from runtrace.export.queue import Batch, ExportQueue
 from runtrace.export.spool import Spool
 from runtrace.export.sweeper import Sweeper
 from runtrace.export.threads import Channel
-from runtrace.recorder.host_safety import locked
+from runtrace.recorder.host_safety import describe, locked
 from runtrace.recorder.known_policy import KnownPolicy
 from runtrace.v1 import runtrace_pb2 as pb
 
@@ -67,7 +67,7 @@ class Delivery:
                 runs=runs, service=self._service, batch_id=batch.id, report=report
             )
             response = self._call(request, channel)
-        except Refused as refusal:
+        except Exception as refusal:
             with locked():
                 batch.is_active = False
                 if isinstance(refusal, TooLarge) and batch.entries and not queue.is_closed:
@@ -95,11 +95,7 @@ class Delivery:
     def _read(self, batch: Batch) -> list[bytes]:
         runs = []
         for entry in batch.entries:
-            try:
-                message = entry.read()
-            except OSError as error:
-                raise Unavailable(f"the spool cannot be read ({error})") from None
-            if message:
+            if message := entry.read():
                 runs.append(message)
                 continue
             with locked():
@@ -127,7 +123,9 @@ class Delivery:
             self._backoff, self.retry_at = _FIRST_BACKOFF, 0.0
         return response
 
-    def _note_refusal(self, refusal: Refused) -> None:
+    def _note_refusal(self, refusal: Exception) -> None:
+        if not isinstance(refusal, Refused):  # Such as a MemoryError, which may pass too.
+            refusal = Unavailable(f"a call failed ({describe(refusal)})")
         self.contact, self.is_swept, self.refused_at = "away", False, monotonic()
         self.retry_at = self.refused_at + self._backoff * self._random.uniform(0.5, 1)
         self._known_policy.doubt()
@@ -158,7 +156,7 @@ class Delivery:
         assert self.sweeper
         try:
             self.sweeper.sweep(path, lambda request: self._call(request, channel))
-        except Refused as refusal:
+        except Exception as refusal:
             with locked():
                 self._note_refusal(refusal)
         self.save_losses()

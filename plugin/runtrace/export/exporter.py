@@ -88,16 +88,22 @@ class Exporter:
         self._sweeps = 0
         self._left_in_spool: int | None = None
         """From the close until it is logged."""
-        self._has_ended = False
+        self._is_started = self._has_ended = False
 
     def start(self) -> None:
         """Raises RuntimeError if no thread can be started. The spool works all the same."""
         with locked():
-            if self._scheduler.ident is None and not self.queue.is_closed:
+            if self._is_started or self.queue.is_closed:
+                return
+            try:
+                self._is_started = True
                 if self.spool:
                     self.spool.prepare()
                 self._callers.start()
                 self._scheduler.start()
+            except BaseException:
+                self._is_started = self._scheduler.ident is not None
+                raise
 
     def add_user(self, user: object) -> None:
         # The callback is C code. In Python code, a signal handler's exception would be lost.
@@ -211,7 +217,7 @@ class Exporter:
             elif not self.queue.is_closed:
                 woken_by = _get(self._wakeups, wake_at - monotonic())
                 with locked():
-                    self._users.discard(woken_by)
+                    self._users.discard(woken_by)  # If it is a plugin that has been collected.
         self._say_goodbye()
 
     def _next_call_at(self) -> float:
@@ -309,7 +315,7 @@ class Exporter:
         self._tell_waiters()
 
     def finish_closing(self, deadline: float) -> None:
-        if self._scheduler.ident is not None:
+        if self._is_started:
             self.wait_until(lambda: self._has_ended, deadline)
         self._log_what_is_left()
 

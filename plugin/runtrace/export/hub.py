@@ -146,7 +146,7 @@ class Hub:
                 trace, self.content, exporter.known_policy, self.redact, self.deployment
             )
         except BadRecord as bad:
-            encoded = Encoded(bad.run_id, b"", b"", 1, problem=str(bad))
+            encoded = Encoded(bad.run_id, b"", b"", 1, problem=str(bad), problem_reason=bad.reason)
         except Exception as error:
             reraise_if_hosts(error)
             encoded = Encoded("", b"", b"", 1, problem=describe(error))

@@ -97,7 +97,7 @@ class ExportQueue:
             return None
         size, limits, spool = len(encoded.for_disk), self._limits, self._spool
         if encoded.problem:
-            return self._refuse(encoded, account, "invalid", encoded.problem)
+            return self._refuse(encoded, account, encoded.problem_reason, encoded.problem)
         if size > MAX_RUN_BYTES or size > limits.max_queued_bytes:
             return self._refuse(encoded, account, "too_large", f"it takes {size / MIB:.1f} MiB")
         has_no_place = encoded.is_run and self._held_runs >= limits.max_queued

@@ -26,9 +26,12 @@ Job = Callable[[Channel], None]
 
 
 def new_thread(work: Callable[[], None]) -> threading.Thread:
+    maker = threading.get_native_id()
+
     def run() -> None:
-        # Signals are the host's, and it may have SIGPIPE set to kill it.
-        if hasattr(signal, "pthread_sigmask"):
+        # Signals are the host's, and it may have SIGPIPE set to kill it. Under gevent this is no
+        # thread of its own, and the mask would be the host's.
+        if hasattr(signal, "pthread_sigmask") and threading.get_native_id() != maker:
             signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
         work()
 

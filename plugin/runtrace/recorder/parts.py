@@ -40,6 +40,7 @@ class Encoded(Struct, gc=False):
     """An ending without which the sidecar would show the run as open."""
     problem: str = ""
     """Why there is no message."""
+    problem_reason: str = "invalid"
     is_taken: bool = False
     """It is queued or counted as lost, so putting it again does nothing."""
     is_queued: bool = False
