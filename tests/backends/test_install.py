@@ -19,7 +19,7 @@ SIDECAR, PLUGIN = (
 SOURCES = [("wheel", "uv"), ("git", "uv"), ("sdist", "pip"), ("folder", "pip")]
 HOST = """
 import runtrace
-with runtrace.Plugin() as plugin:
+with runtrace.attach() as plugin:
     with plugin.run("agent") as agent, agent.model("m") as call:
         call.usage(input_tokens=7)
     assert plugin.flush(20)
@@ -75,10 +75,11 @@ def test_both_distributions_have_the_same_extras():
 def test_the_plugin_imports_only_its_four_dependencies_outside_its_adapters():
     declared = {re.match(r"[\w-]+", each)[0] for each in PLUGIN["dependencies"]}
     assert len(declared) <= 4
-    adapters = {f"{extra.replace('-', '_')}.py" for extra in PLUGIN["optional-dependencies"]}
+    # The second is loaded only in a host that has OpenTelemetry.
+    optional = ("runtrace/plugin/", "runtrace/recorder/otel_context.py")
     imported = set()
     for path in (ROOT / "plugin/runtrace").rglob("*.py"):
-        if not (path.parent.name == "plugin" and path.name in adapters):
+        if not path.relative_to(ROOT / "plugin").as_posix().startswith(optional):
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.Import):
                     imported |= {each.name for each in node.names}
