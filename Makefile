@@ -10,7 +10,7 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 # The tests start hundreds of processes, which should not each compile the package.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-backends test-lowest test-oldest test-plugin lint bench faults jaeger stack dashboards proto pins
+.PHONY: demo test test-backends test-lowest test-oldest test-plugin lint bench faults jaeger stack dashboards proto js-contract pins
 
 demo: .venv/.runtime ## Run a scripted workflow through a sidecar of its own
 	@$(BIN)/runtrace demo
@@ -54,13 +54,13 @@ SIDECAR_PYTHON=$(BIN)/python .venv-plugin/bin/python $(PYTEST) -k "not node" -m 
 	tests/plugin tests/queue tests/faults/test_host_forks.py tests/faults/test_host_signals.py
 endef
 
-lint: .venv/.dev $(JS) proto dashboards ## Linters, type checkers, and whether generated files are current
+lint: .venv/.dev $(JS) proto dashboards js-contract ## Linters, type checkers, and whether generated files are current
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(if $(JS),cd js && npm run --silent lint)
-	git diff --exit-code -- plugin/runtrace/v1 dashboards/*.json
+	git diff --exit-code -- plugin/runtrace/v1 dashboards/*.json js/src/contract.ts
 
 bench: .venv-bench/.done $(JS) ## All of the benchmark, or PARTS="cost reading"; needs Go and Node
 	scripts/install-tool.sh otelcol chromium
@@ -88,6 +88,9 @@ proto: $(BIN)/uv ## Regenerate plugin/runtrace/v1
 	$(UV) tool run --from grpcio-tools==1.63.2 --with 'setuptools<80' --with mypy-protobuf==3.6.0 \
 		python -m grpc_tools.protoc -Iproto --python_out=plugin --mypy_out=quiet:plugin \
 		proto/runtrace/v1/runtrace.proto
+
+js-contract: .venv/.dev ## Regenerate js/src/contract.ts from plugin/runtrace/contract
+	$(BIN)/python scripts/generate_js_contract.py
 
 pins: $(BIN)/uv ## Update requirements-dev.txt after a change to pyproject.toml
 	$(UV) pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \

@@ -1,48 +1,77 @@
 /** The plugin's content gate. It copies only what it changes, and never alters the host's trace. */
 
+import { CODE, CONTENT_KINDS, FREE_TEXT, FREE_TEXT_BY_ANNOTATION, type Table } from './contract.js';
 import type { Annotation, Attributes, Described, Options, RunTrace } from './types.js';
 
-const KINDS = [
-  ...['run.input', 'run.output', 'model.input', 'model.output', 'tool.input', 'tool.output'],
-  ...['error.message', 'expectedOutput', 'constraints', 'handoff.reason'],
-];
+export const isCode = (value: unknown) => typeof value === 'string' && CODE.test(value);
 
-export function contentGate(option: Options['content']): (trace: RunTrace) => RunTrace {
+export type ContentGate = (trace: RunTrace) => RunTrace;
+
+interface FreeText {
+  key: string;
+  kind: string;
+}
+
+export function contentGate(option: Options['content']): ContentGate {
   const chosen = option === true ? ['all'] : [option || []].flat();
-  const unknown = chosen.find((kind) => kind !== 'all' && !KINDS.includes(kind));
-  if (unknown) throw new RangeError(`unknown content kind ${unknown}; choose from all, ${KINDS}`);
-  const allowed = new Set(chosen.includes('all') ? KINDS : chosen);
+  const unknown = chosen.find((kind) => kind !== 'all' && !CONTENT_KINDS.includes(kind));
+  if (unknown) {
+    throw new RangeError(`unknown content kind ${unknown}; choose from all, ${CONTENT_KINDS}`);
+  }
+  const allowed = new Set(chosen.includes('all') ? CONTENT_KINDS : chosen);
 
-  // Fevex puts free text in these attributes even when its own content option is off.
-  const hasFreeText = (attributes: Attributes | undefined) =>
-    attributes?.expectedOutput !== undefined || attributes?.constraints !== undefined;
-  const isHandoff = (note: Annotation) => note.name === 'team.handoff.created';
-  const mayLeak = (item: Described) =>
-    item.content ||
-    hasFreeText(item.attributes) ||
-    item.annotations?.some((note) => isHandoff(note) || hasFreeText(note.attributes));
+  const barredOf = (kinds: Table<string>): FreeText[] =>
+    Object.entries(kinds)
+      .map(([key, kind]) => ({ key, kind }))
+      .filter(({ kind }) => !allowed.has(kind));
+  const barredAnywhere = barredOf(FREE_TEXT);
+  const barredByAnnotation = new Map(
+    Object.entries(FREE_TEXT_BY_ANNOTATION).map(([name, kinds]) => [name, barredOf(kinds)]),
+  );
 
-  function strip(attributes: Attributes | undefined, onHandoff = false): Attributes {
-    const kept = { ...attributes };
-    if (!allowed.has('expectedOutput')) delete kept.expectedOutput;
-    if (!allowed.has('constraints')) delete kept.constraints;
-    if (onHandoff && !allowed.has('handoff.reason')) delete kept.reason;
-    return kept;
+  function cleanAnnotation(note: Annotation): Annotation {
+    const attributes = without(
+      barredByAnnotation.get(note.name) ?? barredAnywhere,
+      note.attributes,
+    );
+    return attributes === note.attributes ? note : { ...note, attributes };
   }
 
   function clean<T extends Described>(item: T): T {
-    if (!mayLeak(item)) return item;
-    return {
-      ...item,
-      content: item.content?.filter(({ kind }) => allowed.has(kind)),
-      attributes: strip(item.attributes),
-      annotations: item.annotations?.map((note) => ({
-        ...note,
-        attributes: strip(note.attributes, isHandoff(note)),
-      })),
-    };
+    const attributes = without(barredAnywhere, item.attributes);
+    const annotations = item.annotations && mapIfChanged(item.annotations, cleanAnnotation);
+    if (!item.content && attributes === item.attributes && annotations === item.annotations) {
+      return item;
+    }
+    const content = item.content?.filter(({ kind }) => allowed.has(kind));
+    return { ...item, attributes, annotations, content };
   }
 
-  return (trace) =>
-    clean(trace.spans?.some(mayLeak) ? { ...trace, spans: trace.spans.map(clean) } : trace);
+  return (trace) => {
+    const spans = trace.spans && mapIfChanged(trace.spans, clean);
+    return clean(spans === trace.spans ? trace : { ...trace, spans });
+  };
+}
+
+function without(barred: FreeText[], attributes: Attributes | undefined): Attributes | undefined {
+  let kept = attributes;
+  for (const { key, kind } of barred) {
+    const value = attributes?.[key];
+    if (value === undefined || (kind === 'pause.reason' && isCode(value))) continue;
+    kept = { ...kept, [key]: undefined };
+  }
+  return kept;
+}
+
+/** Like `map`, but gives the list itself if every item stays as it is. */
+export function mapIfChanged<T>(items: readonly T[], change: (item: T) => T): readonly T[] {
+  let copy: T[] | undefined;
+  for (let index = 0; index < items.length; index++) {
+    const item = items[index] as T;
+    const changed = change(item);
+    if (changed === item) continue;
+    copy ??= [...items];
+    copy[index] = changed;
+  }
+  return copy ?? items;
 }

@@ -1,8 +1,9 @@
-/** Remembers what Fevex's events say and its traces do not: codes, compensation, open runs. */
+/** Remembers what Fevex's events say and its traces do not: codes, and compensation. */
 
 import type { Annotation, Described, RunTrace } from './types.js';
 
 export interface FevexEvent {
+  readonly id?: string;
   readonly type: string;
   readonly runId: string;
   readonly timestamp: string;
@@ -10,15 +11,21 @@ export interface FevexEvent {
 }
 
 /** The only fields that are read. Events are not subject to Fevex's content policy. */
-interface Payload {
+export interface Payload {
   errorCode?: unknown;
   reason?: unknown;
   stepId?: unknown;
   toolCallId?: unknown;
+  toolName?: unknown;
   step?: unknown;
+  delegationId?: unknown;
+  agentName?: unknown;
+  childRunId?: unknown;
   workflowStepId?: unknown;
   teamDelegationId?: unknown;
 }
+
+type RunChange = 'running' | 'paused' | 'ended';
 
 interface Extras {
   code?: string;
@@ -26,44 +33,43 @@ interface Extras {
   toolCodes: Map<string, (string | undefined)[]>;
 }
 
-const MAX_RUNS = 10_000;
+export const MAX_RUNS = 10_000;
 const MAX_PER_RUN = 100;
 const RUN_EVENT = /^(?:workflow\.|team\.)?run\.(\w+)$/;
+const RUN_CHANGES = new Map<string | undefined, RunChange>([
+  ['started', 'running'],
+  ['resumed', 'running'],
+  ['recovered', 'running'],
+  ['paused', 'paused'],
+  ['completed', 'ended'],
+  ['failed', 'ended'],
+  ['cancelled', 'ended'],
+]);
 const CODE = /^(?:[A-Z][A-Z0-9_]{0,63}|[a-z][a-z_]{0,31})$/;
 
 const asCode = (value: unknown) =>
   typeof value === 'string' && CODE.test(value) ? value : undefined;
 
-function remember<V>(map: Map<string, V>, runId: string, value: V): V {
-  map.set(runId, value);
-  if (map.size > MAX_RUNS) map.delete(map.keys().next().value as string);
-  return value;
+/** What an event of this type makes of its run, if anything. */
+export const runChange = (type: string) => RUN_CHANGES.get(RUN_EVENT.exec(type)?.[1]);
+
+/** Undefined for a child's event, which a coordinator relays under its own run id. */
+export function ownPayload(event: FevexEvent): Payload | undefined {
+  const payload = (event.payload ?? {}) as Payload;
+  const isRelayed = payload.workflowStepId !== undefined || payload.teamDelegationId !== undefined;
+  return isRelayed ? undefined : payload;
 }
 
 export class EventMemory {
-  /** Whether each open run is paused. */
-  readonly #open = new Map<string, boolean>();
   readonly #extras = new Map<string, Extras>();
 
-  counts() {
-    return {
-      openRuns: this.#open.size,
-      pausedRuns: [...this.#open.values()].filter(Boolean).length,
-    };
-  }
-
-  observe({ type, runId, timestamp, payload }: FevexEvent): void {
-    if (type.startsWith('model.')) return;
-    const fields = (payload ?? {}) as Payload;
-    // A coordinator relays its children's events under its own run id.
-    if (fields.workflowStepId !== undefined || fields.teamDelegationId !== undefined) return;
-    const change = RUN_EVENT.exec(type)?.[1];
-    if (change === 'completed' || change === 'failed' || change === 'cancelled') {
-      this.#open.delete(runId);
-      const code = asCode(change === 'cancelled' ? fields.reason : fields.errorCode);
+  observe(event: FevexEvent): void {
+    const { type, runId, timestamp } = event;
+    const fields = ownPayload(event);
+    if (!fields || type.startsWith('model.')) return;
+    if (runChange(type) === 'ended') {
+      const code = asCode(type.endsWith('.cancelled') ? fields.reason : fields.errorCode);
       if (code) this.#extrasOf(runId).code = code;
-    } else if (change && ['started', 'resumed', 'recovered', 'paused'].includes(change)) {
-      remember(this.#open, runId, change === 'paused');
     } else if (type.startsWith('workflow.compensation.') && typeof fields.stepId === 'string') {
       const { notes } = this.#extrasOf(runId);
       const attributes = { stepId: fields.stepId };
@@ -97,8 +103,10 @@ export class EventMemory {
   }
 
   #extrasOf(runId: string): Extras {
-    return (
-      this.#extras.get(runId) ?? remember(this.#extras, runId, { notes: [], toolCodes: new Map() })
-    );
+    const extras: Extras = this.#extras.get(runId) ?? { notes: [], toolCodes: new Map() };
+    this.#extras.set(runId, extras);
+    if (this.#extras.size > MAX_RUNS)
+      this.#extras.delete(this.#extras.keys().next().value as string);
+    return extras;
   }
 }

@@ -1,75 +1,80 @@
 /** A trace exporter for Fevex. */
 
+import type { Exporter } from './exporter.js';
 import { EventMemory, type FevexEvent } from './fevex-events.js';
-import { build, type Plugin } from './plugin.js';
-import type { Options, RuntimeState } from './types.js';
+import { type Observer, OpenRuns, type RunRecord } from './fevex-open-runs.js';
+import { RuntimeStats, type StatsSource } from './fevex-stats.js';
+import { type Plugin, PluginCore } from './plugin.js';
+import type { Options } from './types.js';
 
-/** Older releases have neither call. */
-interface FevexApp {
-  getObservabilityStats?(): { exported: number; failed: number; dropped: number };
-  getCompactionStats?(): { compactions: number; savedTokens: number; removedMessages: number };
+interface FevexApp extends StatsSource {
+  getRun?(runId: string): Promise<RunRecord | undefined>;
 }
 
 export interface SidecarExporter extends Plugin {
-  /** Pass as Fevex's `onEvent` to add error codes and compensation, and to count open runs. */
+  /** Pass as Fevex's `onEvent` to show open runs, and to add error codes and compensation. */
   onEvent(event: FevexEvent): void;
-  /** Reports the losses of the app's own export queue, and its compaction stats. */
+  /** Names the app's open runs, and reports its own queue's losses and its compaction stats. */
   watch(app: object): void;
 }
 
-export function createSidecarExporter(options: Options = {}): SidecarExporter {
-  const events = new EventMemory();
-  const apps = new Set<FevexApp>();
-  let reached = 0;
-  let neverReached = 0;
+/** Shared, since a run may pause under one plugin and be resumed under another. */
+const openRunsByExporter = new WeakMap<Exporter, OpenRuns>();
 
-  function state(): RuntimeState {
-    const compactions = { count: 0, savedTokens: 0, removedMessages: 0 };
-    let [finished, dropped] = [0, 0];
-    for (const app of apps) {
-      try {
-        const jobs = app.getObservabilityStats?.();
-        dropped += count(jobs?.dropped);
-        finished += count(jobs?.exported) + count(jobs?.failed) - count(jobs?.dropped);
-        const stats = app.getCompactionStats?.();
-        compactions.count += count(stats?.compactions);
-        compactions.savedTokens += count(stats?.savedTokens);
-        compactions.removedMessages += count(stats?.removedMessages);
-      } catch (error) {
-        apps.delete(app);
-        fault(error);
-      }
-    }
-    // Fevex's `failed` also holds its drops and other exporters' errors, so we go by the jobs that
-    // finished without reaching us. While jobs are active this errs low, and then catches up.
-    neverReached = Math.max(neverReached, finished - reached);
-    return {
-      ...events.counts(),
-      compactions,
-      losses: [
-        { outcome: 'dropped', stage: 'runtime', reason: 'queue_full', count: dropped },
-        { outcome: 'failed', stage: 'runtime', reason: 'export_error', count: neverReached },
-      ],
-    };
-  }
-
-  const { plugin, guard, fault } = build(options, { state });
-  return {
-    ...plugin,
-    export(trace) {
-      reached++;
-      let completed = trace;
-      guard(() => {
-        completed = events.complete(trace);
-      });
-      plugin.export(completed);
-    },
-    onEvent: (event) => guard(() => events.observe(event)),
-    watch: (app) => guard(() => apps.add(app)),
-  };
+function openRunsOf(exporter: Exporter): OpenRuns {
+  const openRuns = openRunsByExporter.get(exporter) ?? new OpenRuns();
+  openRunsByExporter.set(exporter, openRuns);
+  exporter.openRunSources.add(openRuns);
+  return openRuns;
 }
 
-/** One odd number in a report would get the whole request refused. */
-function count(value: unknown): number {
-  return Number.isSafeInteger(value) ? Math.max(value as number, 0) : 0;
+export function createSidecarExporter(options: Options = {}): SidecarExporter {
+  const core = new PluginCore(options);
+  const events = new EventMemory();
+  const stats = new RuntimeStats(core.exporter.ledger);
+  const openRuns = openRunsOf(core.exporter);
+  const apps = new Set<FevexApp>();
+  const observer: Observer = { core, findRecord };
+
+  async function findRecord(runId: string): Promise<RunRecord | undefined> {
+    for (const app of apps) {
+      try {
+        const record = await app.getRun?.(runId);
+        if (record) return record;
+      } catch {
+        // The app's store is failing, which the host sees for itself. The run shows unnamed.
+      }
+    }
+    return undefined;
+  }
+
+  function pollStats(): void {
+    if (!apps.size) return;
+    core.guard(() => stats.poll());
+    core.exporter.reportCounts();
+  }
+
+  return {
+    ...core.delivery(pollStats),
+    export(trace) {
+      stats.reached++;
+      let completed = trace;
+      core.guard(() => {
+        completed = events.complete(trace);
+      });
+      if (core.put(completed)) core.guard(() => openRuns.forget(trace.runId));
+      pollStats();
+    },
+    onEvent: (event) =>
+      core.guard(() => {
+        events.observe(event);
+        openRuns.observe(event, observer);
+      }),
+    watch: (app) =>
+      core.guard(() => {
+        if (!apps.size) core.exporter.addPoller(pollStats);
+        apps.add(app);
+        stats.watch(app);
+      }),
+  };
 }

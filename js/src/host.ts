@@ -3,22 +3,42 @@
 interface Process {
   env?: Record<string, string | undefined>;
   on?(event: string, listener: () => void): void;
+  getuid?(): number;
+  versions?: { node?: string };
   getBuiltinModule?(name: string): unknown;
 }
 
+export type Bytes = Uint8Array<ArrayBuffer>;
+
 const globals = globalThis as {
   process?: Process;
-  Buffer?: { byteLength(text: string): number };
+  Buffer?: { from(text: string): Bytes };
   document?: Document;
 };
 
 export const inBrowser = globals.document !== undefined && !globals.process?.getBuiltinModule;
+/** Bun says so too. A page that only imitates `process` does not. */
+export const onNode = !inBrowser && globals.process?.versions?.node !== undefined;
+export const userId = () => globals.process?.getuid?.();
 export const env = (name: string) => globals.process?.env?.[name]?.trim() || undefined;
+/** Not an `import`, which a bundler for browsers would try to resolve. */
 export const builtin = (name: string) => globals.process?.getBuiltinModule?.(name);
 export const isHidden = () => inBrowser && document.visibilityState === 'hidden';
 
-export function byteLength(text: string): number {
-  return globals.Buffer?.byteLength(text) ?? new TextEncoder().encode(text).length;
+export function toBytes(text: string): Bytes {
+  return onNode && globals.Buffer ? globals.Buffer.from(text) : new TextEncoder().encode(text);
+}
+
+export const totalLength = (pieces: Bytes[]) => pieces.reduce((sum, { length }) => sum + length, 0);
+
+export function joinBytes(pieces: Bytes[]): Bytes {
+  const joined = new Uint8Array(totalLength(pieces));
+  let offset = 0;
+  for (const piece of pieces) {
+    joined.set(piece, offset);
+    offset += piece.length;
+  }
+  return joined;
 }
 
 /** `randomUUID` is missing on pages that are not served over HTTPS. */
@@ -29,13 +49,13 @@ export function randomId(): string {
 
 export type Timer = ReturnType<typeof setTimeout>;
 
-export function after(ms: number, action: () => void): Timer {
+export function startTimer(ms: number, action: () => void): Timer {
   return setTimeout(action, Math.min(ms, 2 ** 31 - 1));
 }
 
 /** A timer that does not keep the process alive. */
-export function idly(ms: number, action: () => void): Timer {
-  const timer = after(ms, action);
+export function startBackgroundTimer(ms: number, action: () => void): Timer {
+  const timer = startTimer(ms, action);
   (timer as { unref?(): void }).unref?.();
   return timer;
 }
@@ -50,22 +70,26 @@ export interface Lifecycle {
 }
 
 /** One set of listeners serves them all, so that many plugins raise no leak warning. */
-export const living = new Set<Lifecycle>();
-let listening = false;
+export const lifecycleListeners = new Set<Lifecycle>();
+let isListening = false;
 
-export function follow(member: Lifecycle): void {
-  living.add(member);
-  if (listening) return;
-  listening = true;
-  const tell = (action: (member: Lifecycle) => void) => () => living.forEach(action);
-  const idle = tell((each) => each.onIdle());
-  const exit = tell((each) => each.onExit());
-  const hidden = tell((each) => isHidden() && each.onHidden(false));
-  globals.process?.on?.('beforeExit', idle);
-  globals.process?.on?.('exit', exit);
+export function addLifecycleListener(listener: Lifecycle): void {
+  lifecycleListeners.add(listener);
+  if (isListening) return;
+  isListening = true;
+  globals.process?.on?.('beforeExit', () => {
+    for (const each of lifecycleListeners) each.onIdle();
+  });
+  globals.process?.on?.('exit', () => {
+    for (const each of lifecycleListeners) each.onExit();
+  });
   if (!inBrowser) return;
-  document.addEventListener('visibilitychange', hidden);
-  addEventListener('pagehide', (event) => tell((each) => each.onHidden(!event.persisted))());
+  document.addEventListener('visibilitychange', () => {
+    if (isHidden()) for (const each of lifecycleListeners) each.onHidden(false);
+  });
+  addEventListener('pagehide', (event) => {
+    for (const each of lifecycleListeners) each.onHidden(!event.persisted);
+  });
 }
 
 const quietUntil = new Map<string, number>();

@@ -1,4 +1,4 @@
-import { build, type Plugin } from './plugin.js';
+import { type Plugin, PluginCore } from './plugin.js';
 import type { Options } from './types.js';
 
 export type { Plugin } from './plugin.js';
@@ -6,5 +6,6 @@ export type { Delivery, Failure, Options, RunTrace, Stats } from './types.js';
 
 /** A queue for RunTraces from any runtime. Throws only for an option that makes no sense. */
 export function createPlugin(options: Options = {}): Plugin {
-  return build(options, {}).plugin;
+  const core = new PluginCore(options);
+  return { ...core.delivery(), export: (trace) => void core.put(trace) };
 }

@@ -1,7 +1,10 @@
 /** Turns each of nom's requests into a run, with a span per stage. No payload is ever read. */
 
-import { idly, randomId, type Timer } from './host.js';
-import { build } from './plugin.js';
+import type { OpenRunSource } from './exporter.js';
+import { inBrowser, randomId, startBackgroundTimer, type Timer } from './host.js';
+import { PluginCore } from './plugin.js';
+import { maskPaths } from './policy.js';
+import { Progress } from './progress.js';
 import type { Delivery, Options } from './types.js';
 
 export interface NomEvent {
@@ -30,28 +33,39 @@ export interface NomAttachment extends Delivery {
   detach(): void;
 }
 
+interface Outcome {
+  status: string;
+  code?: string;
+}
+
 interface Request {
   runId: string;
   componentId: string;
   attributes: { requestId: string } & Record<string, unknown>;
+  links: { relation: string; runId: string }[];
   startedAt: number;
   /** When the last stage finished. */
   reachedAt: number;
   nextStage?: string;
-  spans: object[];
-  links: { relation: string; runId: string }[];
-  aborted: boolean;
-  timer: Timer;
+  finishedStages: number;
+  /** Those that have finished, and that no part has carried. */
+  unsentStages: object[];
+  /** How many parts or notices the queue has taken. */
+  partsSent: number;
+  isAborted: boolean;
+  cancelTimer: Timer;
+  progress: Progress;
 }
 
 const EXTERNAL = 'execute externally';
-/** Per event: the stage that it finishes, and the one that follows. */
-const STAGES = new Map<string, [string, string?]>([
-  ['input-validated', ['validate input', 'authorize']],
-  ['authorized', ['authorize', 'execute']],
-  ['executed', ['execute', 'validate output']],
-  ['output-validated', ['validate output', 'map']],
-  ['mapped', ['map']],
+/** What a request is in while no event has told which stage comes next. */
+const WAIT = 'wait';
+const STAGES_BY_EVENT = new Map<string, { finished: string; next?: string }>([
+  ['input-validated', { finished: 'validate input', next: 'authorize' }],
+  ['authorized', { finished: 'authorize', next: 'execute' }],
+  ['executed', { finished: 'execute', next: 'validate output' }],
+  ['output-validated', { finished: 'validate output', next: 'map' }],
+  ['mapped', { finished: 'map' }],
 ]);
 const FAILING_STAGES = new Map([
   ['invalid-input', 'validate input'],
@@ -62,49 +76,80 @@ const FAILING_STAGES = new Map([
 /** An abort is a supersession only if the component's next event says so. */
 const SUCCESSOR_MS = 50;
 
-/** An object's keys may be data. The sidecar masks them too. */
-const masked = (key: unknown) =>
-  Number.isInteger(key) || (typeof key === 'string' && /^[A-Za-z_]\w*$/.test(key)) ? key : '*';
 const iso = (ms: number) => new Date(ms).toISOString();
 
-function finishStage(request: Request, name: string, at: number, status: string, code?: string) {
-  const times = { startedAt: iso(request.reachedAt), endedAt: iso(at) };
-  request.spans.push({
-    id: `${request.spans.length}`,
-    kind: 'stage',
-    name,
-    ...times,
-    status,
-    code,
-  });
+/** The stage that began when the last one finished. */
+function currentStage(request: Request, name: string, endedAt: number, outcome: Outcome) {
+  const times = { startedAt: iso(request.reachedAt), endedAt: iso(endedAt) };
+  return { id: `${request.finishedStages}`, kind: 'stage', name, ...times, ...outcome };
+}
+
+function finishStage(request: Request, name: string, at: number, outcome: Outcome): void {
+  request.unsentStages.push(currentStage(request, name, at, outcome));
+  request.finishedStages++;
   request.reachedAt = at;
 }
 
+function asRun(request: Request, endedAt: number, outcome: Outcome) {
+  const { runId, componentId, attributes, links } = request;
+  const times = { startedAt: iso(request.startedAt), endedAt: iso(endedAt) };
+  return {
+    runId,
+    kind: 'request',
+    agentName: componentId,
+    ...times,
+    ...outcome,
+    attributes,
+    links,
+  };
+}
+
 export function attachNom(controller: NomController, options: NomOptions = {}): NomAttachment {
+  const core = new PluginCore(options);
+  const { instance } = core.exporter.ledger;
   /** By component, which has one request at a time. `requestId` is not unique. */
   const requests = new Map<string, Request>();
-  const { plugin, guard } = build(options, { state: () => ({ openRuns: requests.size }), release });
+  const openRuns: OpenRunSource = {
+    counts: () => ({ openRuns: requests.size, pausedRuns: 0 }),
+    release: (isEnding) => core.guard(() => release(isEnding)),
+  };
 
-  function finish(request: Request, at: number, status: string, code?: string): void {
-    clearTimeout(request.timer);
+  /**
+   * A browser slows a hidden page's timers, and the sidecar would take that silence for a lost
+   * host. So a page sends notices, and its runs come whole.
+   */
+  function showProgress(request: Request): void {
+    const running = { status: 'running' };
+    const stage = currentStage(request, request.nextStage ?? WAIT, request.reachedAt, running);
+    const spans = inBrowser ? [stage] : [...request.unsentStages.splice(0), stage];
+    const part = { number: request.partsSent + 1, instance, notice: inBrowser };
+    if (core.put({ ...asRun(request, request.startedAt, running), spans, part }))
+      request.partsSent++;
+  }
+
+  function finish(request: Request, at: number, outcome: Outcome): void {
+    clearTimeout(request.cancelTimer);
+    request.progress.stop();
     requests.delete(request.componentId);
-    const { runId, componentId, attributes, spans, links } = request;
-    const times = { startedAt: iso(request.startedAt), endedAt: iso(at) };
-    const run = { runId, kind: 'request', agentName: componentId, ...times, status, code };
-    plugin.export({ ...run, attributes, spans, ...{ links } });
+    if (!requests.size) core.exporter.openRunSources.delete(openRuns);
+    const isShown = request.partsSent > 0;
+    const part = isShown && !inBrowser ? { number: request.partsSent + 1, instance } : undefined;
+    const run = { ...asRun(request, at, outcome), spans: request.unsentStages, part };
+    core.put(run, { pastLimit: isShown });
   }
 
-  function cancel(request: Request, code = request.aborted ? 'aborted' : 'abandoned'): void {
-    if (!request.aborted)
-      finishStage(request, request.nextStage ?? 'wait', Date.now(), 'cancelled');
-    finish(request, request.reachedAt, 'cancelled', code);
+  function cancel(request: Request, code = request.isAborted ? 'aborted' : 'abandoned'): void {
+    if (!request.isAborted) {
+      finishStage(request, request.nextStage ?? WAIT, Date.now(), { status: 'cancelled' });
+    }
+    finish(request, request.reachedAt, { status: 'cancelled', code });
   }
 
-  const cancelIn = (ms: number, id: string) =>
-    idly(ms, () => guard(() => cancel(requests.get(id) as Request)));
+  const cancelIn = (ms: number, componentId: string) =>
+    startBackgroundTimer(ms, () => core.guard(() => cancel(requests.get(componentId) as Request)));
 
-  function release(ending: boolean): void {
-    for (const request of requests.values()) if (ending || request.aborted) cancel(request);
+  function release(isEnding: boolean): void {
+    for (const request of requests.values()) if (isEnding || request.isAborted) cancel(request);
   }
 
   function start(event: NomEvent, previous: Request | undefined): void {
@@ -116,50 +161,64 @@ export function attachNom(controller: NomController, options: NomOptions = {}): 
       links.push({ relation: 'supersedes', runId: previous.runId });
     }
     if (previous) cancel(previous, links.length ? 'superseded' : undefined);
-    requests.set(componentId, {
-      ...{ runId, componentId, links, spans: [], aborted: false },
+    const request: Request = {
+      runId,
+      componentId,
       attributes: { toolKey, requestId, hasPreviousProps },
+      links,
       startedAt: timestamp,
       reachedAt: timestamp,
-      timer: cancelIn(options.abandonAfterMs ?? 600_000, componentId),
-    });
+      finishedStages: 0,
+      unsentStages: [],
+      partsSent: 0,
+      isAborted: false,
+      cancelTimer: cancelIn(options.abandonAfterMs ?? 600_000, componentId),
+      progress: new Progress(() => core.guard(() => showProgress(request))),
+    };
+    requests.set(componentId, request);
+    core.exporter.openRunSources.add(openRuns);
   }
 
   function advance(request: Request, { type, timestamp, code, issuePaths }: NomEvent): void {
-    const stage = STAGES.get(type);
-    if (stage) {
+    const stages = STAGES_BY_EVENT.get(type);
+    if (stages) {
       // An external executor's request shows nothing until its output is validated.
-      const external = type === 'output-validated' && !request.spans.length;
-      finishStage(request, external ? EXTERNAL : stage[0], timestamp, 'completed');
-      request.nextStage = stage[1];
-    } else if (type === 'request-succeeded' || type === 'request-empty') {
-      finish(request, timestamp, 'completed', type === 'request-empty' ? 'empty' : undefined);
+      const isExternal = type === 'output-validated' && !request.finishedStages;
+      const name = isExternal ? EXTERNAL : stages.finished;
+      finishStage(request, name, timestamp, { status: 'completed' });
+      request.nextStage = stages.next;
+      request.progress.noteChange();
+    } else if (type === 'request-succeeded') {
+      finish(request, timestamp, { status: 'completed' });
+    } else if (type === 'request-empty') {
+      finish(request, timestamp, { status: 'completed', code: 'empty' });
     } else if (type === 'request-failed' && code === 'aborted') {
-      finishStage(request, request.nextStage ?? 'wait', timestamp, 'cancelled');
-      clearTimeout(request.timer);
-      request.aborted = true;
-      request.timer = cancelIn(SUCCESSOR_MS, request.componentId);
+      finishStage(request, request.nextStage ?? WAIT, timestamp, { status: 'cancelled' });
+      clearTimeout(request.cancelTimer);
+      request.progress.stop();
+      request.isAborted = true;
+      request.cancelTimer = cancelIn(SUCCESSOR_MS, request.componentId);
     } else if (type === 'request-failed') {
       const name = FAILING_STAGES.get(code ?? '') ?? request.nextStage ?? EXTERNAL;
-      finishStage(request, name, timestamp, 'failed', code);
-      request.attributes.issuePaths = issuePaths?.map((path) => path.map(masked));
-      finish(request, timestamp, 'failed', code);
+      finishStage(request, name, timestamp, { status: 'failed', code });
+      request.attributes.issuePaths = issuePaths && maskPaths(issuePaths);
+      finish(request, timestamp, { status: 'failed', code });
     }
   }
 
   const unsubscribe = controller.subscribeEvents((event) =>
-    guard(() => {
+    core.guard(() => {
       const request = requests.get(event.componentId);
       if (event.type === 'request-started') start(event, request);
-      else if (request?.attributes.requestId === event.requestId && !request.aborted) {
+      else if (request?.attributes.requestId === event.requestId && !request.isAborted) {
         advance(request, event);
       }
     }),
   );
 
-  const shutdown: Delivery['shutdown'] = (wait) => {
-    guard(unsubscribe);
-    return plugin.shutdown(wait);
-  };
-  return { flush: plugin.flush, stats: plugin.stats, shutdown, detach: () => void shutdown() };
+  const delivery = core.delivery((isEnding) => {
+    if (isEnding) core.guard(unsubscribe);
+    release(isEnding);
+  });
+  return { ...delivery, detach: () => void delivery.shutdown() };
 }

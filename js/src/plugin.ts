@@ -1,139 +1,94 @@
-/** Joins the content gate, the queue and the host's lifecycle. Adapters build on this. */
+/** What each plugin has of its own: its content gate and its counts. Adapters build on this. */
 
-import { Accounts } from './accounts.js';
-import { contentGate } from './content.js';
-import { env, follow, type Lifecycle, living } from './host.js';
-import { Queue } from './queue.js';
-import { Transport } from './transport.js';
-import type { Delivery, Options, RunTrace, RuntimeState } from './types.js';
+import { Account } from './accounts.js';
+import { type ContentGate, contentGate } from './content.js';
+import type { Encoded } from './encoder.js';
+import { Exporter, exporterFor } from './exporter.js';
+import { env } from './host.js';
+import { readSettings } from './settings.js';
+import type { Delivery, Options, RunTrace } from './types.js';
 
-const EXIT_PATIENCE_MS = 2000;
-const EXIT_ROUNDS = 5;
-
-export interface Adapter {
-  state?(): RuntimeState;
-  /** Export any run that is being held back; if `ending`, open ones too. */
-  release?(ending: boolean): void;
-}
+const FLUSH_MS = 5000;
+/** The most that a flush spends on other processes' files. */
+const SWEEP_MS = 500;
 
 export interface Plugin extends Delivery {
-  /** Queues a finished run in its JSON form, and returns at once. */
+  /** Queues a finished run in its JSON form, and appends it to the spool. It awaits nothing. */
   export(trace: RunTrace): void;
 }
 
-export function build(options: Options, adapter: Adapter) {
-  const limits = {
-    maxQueued: options.maxQueued ?? 100_000,
-    maxQueuedBytes: options.maxQueuedBytes ?? 64 * 2 ** 20,
-    concurrency: options.concurrency ?? 2,
-    timeoutMs: options.timeoutMs ?? 10_000,
-  };
-  for (const [name, value] of Object.entries(limits)) {
-    if (!(value > 0)) throw new RangeError(`${name} must be above 0`);
+export class PluginCore {
+  readonly exporter: Exporter;
+  readonly #isEnabled = env('RUNTRACE_DISABLED')?.toLowerCase() !== 'true';
+  readonly #gate: ContentGate;
+  readonly #account: Account;
+  #lostAtLastFlush = 0;
+
+  /** Throws for an option that makes no sense. */
+  constructor(options: Options) {
+    const settings = readSettings(options);
+    this.#gate = contentGate(options.content);
+    this.#account = new Account(options.retainedFailures ?? 100);
+    this.exporter = this.#isEnabled
+      ? exporterFor(settings, this.#account)
+      : new Exporter({ ...settings, hasSpool: false });
   }
-  const gate = contentGate(options.content);
-  const transport = new Transport(
-    options.endpoint || env('RUNTRACE_URL') || 'http://127.0.0.1:4328',
-    options.service || env('OTEL_SERVICE_NAME'),
-    options.token || env('RUNTRACE_TOKEN'),
-  );
-  const accounts = new Accounts(options.retainedFailures ?? 100, () => adapter.state?.() ?? {});
-  const queue = new Queue(limits, transport, accounts);
-  const enabled = env('RUNTRACE_DISABLED')?.toLowerCase() !== 'true';
-  let lostAtLastFlush = 0;
-  let drained = false;
 
   /** Runs an action without letting its errors reach the host. */
-  function guard(action: () => void): void {
+  guard(action: () => void): void {
     try {
-      if (enabled) action();
+      if (this.#isEnabled) action();
     } catch (error) {
-      accounts.fault(error);
+      this.#account.errors++;
+      this.exporter.ledger.countFault(error);
     }
   }
 
-  const release = (ending: boolean) => guard(() => adapter.release?.(ending));
-
-  async function drainAtExit(): Promise<void> {
-    drained = true;
-    for (let round = 0; round < EXIT_ROUNDS; round++) {
-      const before = accounts.exported;
-      if ((await queue.wait(EXIT_PATIENCE_MS)) || accounts.exported === before) break;
-    }
-    // Open unless runs are stuck, since another `beforeExit` listener may start more work.
-    if (queue.held) queue.close();
-    await queue.sayGoodbye();
-    transport.hangUp();
+  /** Whether the run, part or notice was taken. `PutOptions` tells of `pastLimit`. */
+  put(trace: RunTrace, { pastLimit = false } = {}): boolean {
+    let isTaken = false;
+    this.guard(() => {
+      const record = this.#encode(trace);
+      if (record) isTaken = this.exporter.put(record, this.#account, pastLimit);
+    });
+    return isTaken;
   }
 
-  const lifecycle: Lifecycle = {
-    onIdle() {
-      release(true);
-      if (!drained) void drainAtExit();
-    },
-    onExit() {
-      release(true);
-      queue.close();
-      accounts.logUnheard();
-    },
-    onHidden(unloading) {
-      release(unloading);
-      queue.hurry();
-      if (!unloading) return;
-      queue.dropWaiting();
-      void queue.sayGoodbye();
-    },
-  };
-  if (enabled) follow(lifecycle);
-  else queue.close();
+  /** The public methods. `prepare` is an adapter's last chance to export or count something. */
+  delivery(prepare?: (isEnding: boolean) => void): Delivery {
+    const flush = (isEnding: boolean, timeoutMs = FLUSH_MS) => {
+      this.guard(() => prepare?.(isEnding));
+      return this.#flush(timeoutMs);
+    };
+    return {
+      flush: (options) => flush(false, options?.timeoutMs),
+      shutdown: async (options) => {
+        const isDelivered = await flush(true, options?.timeoutMs);
+        await this.exporter.removeUser(this.#account);
+        return isDelivered;
+      },
+      stats: () => this.#account.stats(),
+    };
+  }
 
-  const plugin: Plugin = {
-    export(trace) {
-      if (!enabled) return;
-      drained = queue.closed;
-      let runId = '';
-      let json: string;
-      try {
-        runId = trace.runId;
-        json = JSON.stringify(gate(trace));
-        if (!json.startsWith('{')) throw new TypeError();
-      } catch {
-        const message = 'it is not a RunTrace that can be written as JSON';
-        queue.lose({ runId, outcome: 'failed', reason: 'invalid', message });
-        return;
-      }
-      queue.put(runId, json);
-    },
-    async flush(wait) {
-      release(false);
-      await queue.wait(wait?.timeoutMs ?? 5000);
-      const lost = accounts.failed + accounts.dropped - lostAtLastFlush;
-      lostAtLastFlush += lost;
-      return !queue.held && !lost;
-    },
-    async shutdown(wait) {
-      release(true);
-      const delivered = await plugin.flush(wait);
-      queue.close();
-      if (living.delete(lifecycle)) {
-        await queue.sayGoodbye();
-        accounts.logUnheard();
-      }
-      return delivered;
-    },
-    stats() {
-      const { exported, failed, dropped, errors, failures } = accounts;
-      const { active, held } = queue;
-      return {
-        exported,
-        failed,
-        dropped,
-        queued: held - active,
-        active,
-        failures: [...failures],
-        errors,
-      };
-    },
-  };
-  return { plugin, guard, fault: (error: unknown) => accounts.fault(error) };
+  #encode(trace: RunTrace): Encoded | undefined {
+    let runId = '';
+    try {
+      runId = trace.runId;
+      return this.exporter.encoder.encode(trace, this.#gate);
+    } catch {
+      this.exporter.refuseInvalid(runId, this.#account);
+      return undefined;
+    }
+  }
+
+  async #flush(timeoutMs: number): Promise<boolean> {
+    const deadline = performance.now() + timeoutMs;
+    const isSettled = await this.exporter.flush(timeoutMs, this.#account);
+    const hasLost = this.#account.lostRecords > this.#lostAtLastFlush;
+    this.#lostAtLastFlush = this.#account.lostRecords;
+    const timeLeftMs = deadline - performance.now();
+    if (isSettled && timeLeftMs > 0) await this.exporter.sweep(Math.min(timeLeftMs, SWEEP_MS));
+    return isSettled && !hasLost;
+  }
 }

@@ -1,256 +1,273 @@
 /**
- * The bounded queue between a host and its sidecar.
+ * The bounded queue between a host and its sidecar. A record is a run, or a part of one.
  *
+ * - When `put` returns, the record is in the spool, if the spool works.
  * - Every run that was put is exported, failed, dropped, queued or active, and only one of these.
- * - A run counts against both bounds until it is settled. At either, the newest run is dropped.
- * - A batch keeps its runs and its id across retries, so the sidecar counts its rejections once.
- * - Only `wait` keeps the process alive.
+ * - A record counts against the bounds until it is settled. At a bound, records first give up
+ *   what they hold beyond their screened form, and then the newest is dropped.
+ * - A notice is neither spooled nor counted, and a run's next record replaces it.
  */
 
-import type { Accounts } from './accounts.js';
-import { after, byteLength, idly, isHidden, randomId, type Timer, warn } from './host.js';
-import { KEEPALIVE_BYTES, type Transport } from './transport.js';
-import type { Failure } from './types.js';
+import {
+  type Account,
+  type Ledger,
+  type LossKind,
+  QUEUE_FULL,
+  SHUTDOWN,
+  TOO_LARGE,
+} from './accounts.js';
+import { BATCH_RUNS, MAX_RUN_BYTES } from './contract.js';
+import type { Encoded, Line } from './encoder.js';
+import { randomId } from './host.js';
+import type { Limits } from './settings.js';
+import type { Spool } from './spool.js';
+import type { OwnFile } from './spool-file.js';
+import { MAX_BATCH_BYTES, type Rejection } from './transport.js';
 
-const LINGER_MS = 100;
-const HEARTBEAT_MS = 9500;
-const MAX_BACKOFF_MS = 1000;
-const GOODBYE_MS = 500;
-const BATCH_RUNS = 500;
-const BATCH_BYTES = 2 ** 20;
-const MAX_RUN_BYTES = 2 ** 25 - 2 ** 16;
+const MAX_NOTICES = 10_000;
 
-export interface Limits {
-  maxQueued: number;
-  maxQueuedBytes: number;
-  concurrency: number;
-  timeoutMs: number;
+export interface Entry {
+  record: Encoded;
+  account: Account;
+  /** Rises in the order of arrival. */
+  number: number;
+  file: OwnFile | undefined;
 }
 
-interface Item {
-  runId: string;
-  json: string;
-  size: number;
+export interface Batch {
+  id: string;
+  entries: Entry[];
+  /** They follow the entries in the request. */
+  notices: Line[];
+  isActive: boolean;
 }
+
+export interface PutOptions {
+  isSidecarAway: boolean;
+  /** For the ending of a run that the sidecar shows as open, and otherwise always would. */
+  pastLimit: boolean;
+}
+
+export const lineToSend = (record: Encoded) => record.whole ?? record.screened;
 
 export class Queue {
-  held = 0;
-  active = 0;
-  closed = false;
+  isClosed = false;
+  heldRecords = 0;
+  lastNumber = 0;
   #heldBytes = 0;
-  #waiting: Item[] = [];
+  #waiting: Entry[] = [];
   #waitingBytes = 0;
-  #deliveries = 0;
-  #inContact = false;
-  #due = false;
-  #lingering = false;
-  #timer: Timer | undefined;
-  readonly #waiters = new Set<() => void>();
-  readonly #backingOff = new Set<() => void>();
+  readonly #batches = new Set<Batch>();
+  /** The entries that hold a `whole` line, and are in no batch. */
+  readonly #unscreened = new Set<Entry>();
+  readonly #notices = new Map<string, Line>();
 
   constructor(
     private readonly limits: Limits,
-    private readonly transport: Transport,
-    private readonly accounts: Accounts,
-  ) {
-    this.#sendIn(HEARTBEAT_MS);
+    private readonly spool: Spool | undefined,
+    private readonly ledger: Ledger,
+  ) {}
+
+  get hasWaiting(): boolean {
+    return this.#waiting.length > 0 || this.#notices.size > 0;
   }
 
-  put(runId: string, json: string): void {
-    const size = byteLength(json);
-    const { maxQueued, maxQueuedBytes } = this.limits;
-    if (this.closed) {
-      this.lose({ runId, outcome: 'dropped', reason: 'shutdown', message: 'it came too late' });
-    } else if (size > MAX_RUN_BYTES || size > maxQueuedBytes) {
-      this.lose({ runId, outcome: 'failed', reason: 'too_large', message: `it is ${size} bytes` });
-    } else if (this.held >= maxQueued || this.#heldBytes + size > maxQueuedBytes) {
-      const message = 'the queue is full; is the sidecar keeping up?';
-      this.lose({ runId, outcome: 'dropped', reason: 'queue_full', message });
-    } else {
-      this.#waiting.push({ runId, json, size });
-      this.held++;
-      this.#heldBytes += size;
-      this.#waitingBytes += size;
-      this.#sendSoon();
-      this.#pump();
+  /** Half of a small queue is a batch too: lingering must not be what fills the queue. */
+  get hasFullBatch(): boolean {
+    return (
+      this.#waiting.length >= Math.min(BATCH_RUNS, this.limits.maxQueued / 2) ||
+      this.#waitingBytes >= Math.min(MAX_BATCH_BYTES, this.limits.maxQueuedBytes / 2)
+    );
+  }
+
+  /** Whether a record with this number, or a lower one, is unacknowledged. */
+  holdsUpTo(number: number): boolean {
+    const oldest = [this.#waiting[0], ...[...this.#batches].map((batch) => batch.entries[0])];
+    return oldest.some((entry) => entry !== undefined && entry.number <= number);
+  }
+
+  putNotice(notice: Encoded): void {
+    if (this.#notices.size < MAX_NOTICES) this.#notices.set(notice.runId, notice.screened);
+  }
+
+  /** Undefined if the record was lost. */
+  put(record: Encoded, account: Account, options: PutOptions): Entry | undefined {
+    const bytes = record.screened.length;
+    this.#notices.delete(record.runId);
+    if (bytes > MAX_RUN_BYTES || bytes > this.limits.maxQueuedBytes) {
+      return this.lose(record, account, TOO_LARGE, `it is ${bytes} bytes`);
     }
-  }
-
-  lose(failure: Failure): void {
-    this.accounts.lose(failure, true);
-    this.#sendSoon();
-  }
-
-  /** Sends what waits without lingering, and ends any backoff. */
-  hurry(): void {
-    for (const wake of this.#backingOff) wake();
-    this.#pump(true);
-  }
-
-  /** Resolves to whether the sidecar has every run and knows of every loss. */
-  wait(timeoutMs: number): Promise<boolean> {
-    return new Promise((resolve) => {
-      const finish = (done: boolean) => {
-        clearTimeout(timer);
-        this.#waiters.delete(check);
-        resolve(done);
-      };
-      const check = () => (this.closed || !(this.held || this.accounts.hasNews)) && finish(true);
-      const timer = after(timeoutMs, () => finish(false));
-      this.#waiters.add(check);
-      this.hurry();
-      check();
-    });
-  }
-
-  /** Counts what is left as dropped. */
-  close(): void {
-    if (this.closed) return;
-    this.closed = true;
-    clearTimeout(this.#timer);
-    if (this.held) {
-      const message = `${this.held} run(s) were left`;
-      this.accounts.lose(
-        { runId: '', outcome: 'dropped', reason: 'shutdown', message },
-        true,
-        this.held,
+    if (!this.#makeRoom(record) && !options.pastLimit) {
+      return this.lose(
+        record,
+        account,
+        QUEUE_FULL,
+        'the queue is full; is the sidecar keeping up?',
       );
-      this.transport.hangUp();
     }
-    this.#waiting = [];
-    this.held = this.active = 0;
-    for (const wake of [...this.#backingOff, ...this.#waiters]) wake();
+    const file = this.spool?.append(record.screened, options);
+    if (!file && this.isClosed) return this.lose(record, account, SHUTDOWN, 'it came too late');
+    if (this.spool?.problem === 'full' && options.isSidecarAway) {
+      return this.lose(record, account, QUEUE_FULL, 'the spool is full, and the sidecar is away');
+    }
+    const entry = { record, account, number: ++this.lastNumber, file };
+    account.heldRecords++;
+    account.heldRuns += record.amount.runs;
+    if (this.isClosed) return entry;
+    this.heldRecords++;
+    this.#heldBytes += bytesHeldBy(record);
+    this.#waitingBytes += lineToSend(record).length;
+    this.#waiting.push(entry);
+    if (record.whole) this.#unscreened.add(entry);
+    return entry;
+  }
+
+  lose(
+    { runId, amount }: Pick<Encoded, 'runId' | 'amount'>,
+    account: Account,
+    kind: LossKind,
+    message: string,
+  ): undefined {
+    if (!amount.spans) return; // It only showed progress.
+    this.ledger.countLoss(kind, amount);
+    account.lose({ runId, outcome: kind.outcome, reason: kind.reason, message }, amount);
+  }
+
+  /** An empty batch carries only the report. */
+  take(maxBytes: number): Batch {
+    let count = 0;
+    let bytes = 0;
+    const fits = (line: Line) => count < BATCH_RUNS && (!count || bytes + line.length <= maxBytes);
+    for (const entry of this.#waiting) {
+      const line = lineToSend(entry.record);
+      if (!fits(line)) break;
+      count++;
+      bytes += line.length;
+      this.#unscreened.delete(entry);
+    }
+    const batch = this.#addBatch(this.#waiting.splice(0, count));
+    this.#waitingBytes -= bytes;
+    // Then the file can go with this batch's answer, and no run in it is sent twice.
+    if (!this.#waiting.length) this.spool?.endCurrentFile();
+    for (const [runId, line] of this.#notices) {
+      if (!fits(line)) break;
+      count++;
+      bytes += line.length;
+      batch.notices.push(line);
+      this.#notices.delete(runId);
+    }
+    return batch;
+  }
+
+  setActive(batch: Batch, isActive: boolean): void {
+    if (batch.isActive === isActive) return;
+    batch.isActive = isActive;
+    for (const { account, record } of batch.entries) {
+      account.activeRuns += isActive ? record.amount.runs : -record.amount.runs;
+    }
+  }
+
+  /** The sidecar has counted its own rejections, so they are not reported to it. */
+  settle(batch: Batch, rejected: Rejection[]): void {
+    const rejections = new Map(rejected.map((each) => [each.index, each]));
+    this.#batches.delete(batch);
+    for (const [index, entry] of batch.entries.entries()) {
+      const { runId, amount } = entry.record;
+      const rejection = rejections.get(index);
+      this.#release(entry);
+      if (rejection) {
+        const message = rejection.issues.map((each) => `${each.path}: ${each.message}`).join('; ');
+        entry.account.lose({ runId, outcome: 'failed', reason: rejection.reason, message }, amount);
+      } else {
+        entry.account.exported += amount.runs;
+      }
+    }
+  }
+
+  /** What to send in place of a batch that is too large. A record that is so alone has failed. */
+  split(batch: Batch, why: string): Batch[] {
+    const { entries, notices } = batch;
+    this.#batches.delete(batch);
+    if (entries.length + notices.length > 1) {
+      const half = Math.ceil(entries.length / 2);
+      const earlierNotices = entries.length ? 0 : Math.ceil(notices.length / 2);
+      return [
+        this.#addBatch(entries.slice(0, half), notices.slice(0, earlierNotices)),
+        this.#addBatch(entries.slice(half), notices.slice(earlierNotices)),
+      ];
+    }
+    const [entry] = entries;
+    if (entry?.record.whole) {
+      this.#keepOnlyScreened(entry.record);
+      return [this.#addBatch(entries)];
+    }
+    if (entry) this.#drop(entry, TOO_LARGE, why);
+    return [];
   }
 
   /** For a page that is going away: what is not in a batch by now never will be. */
   dropWaiting(): void {
-    const left = this.#waiting.splice(0);
-    this.#release(left);
+    for (const entry of this.#waiting.splice(0)) this.#drop(entry, SHUTDOWN, 'the page was left');
     this.#waitingBytes = 0;
-    for (const { runId } of left) {
-      this.lose({ runId, outcome: 'dropped', reason: 'shutdown', message: 'the page was left' });
+    this.#unscreened.clear();
+  }
+
+  /** Drops what the spool cannot take. The rest stays queued: returns how many runs that is. */
+  close(): number {
+    const batches = [...this.#batches];
+    let spooledRuns = 0;
+    for (const batch of batches) this.setActive(batch, false);
+    for (const entry of [...batches.flatMap((batch) => batch.entries), ...this.#waiting]) {
+      entry.file ??= this.spool?.append(entry.record.screened);
+      if (entry.file) spooledRuns += entry.record.amount.runs;
+      else this.#drop(entry, SHUTDOWN, 'it was left unsent');
     }
+    this.isClosed = true;
+    this.#waiting = [];
+    this.heldRecords = this.#heldBytes = this.#waitingBytes = 0;
+    for (const each of [this.#batches, this.#unscreened, this.#notices]) each.clear();
+    return spooledRuns;
   }
 
-  /** One try at a last report, so that the sidecar does not take our silence for a fault. */
-  async sayGoodbye(): Promise<void> {
-    if (!this.#inContact && !this.accounts.hasNews) return;
-    const keepAlive = after(GOODBYE_MS, () => {});
-    await this.#attempt([], randomId(), true);
-    clearTimeout(keepAlive);
-    this.#inContact = false;
-  }
-
-  #sendSoon(): void {
-    if (!this.#lingering && !this.closed) this.#sendIn(LINGER_MS);
-  }
-
-  #sendIn(ms: number): void {
-    clearTimeout(this.#timer);
-    this.#lingering = ms === LINGER_MS;
-    this.#timer = idly(ms, () => {
-      this.#due = true;
-      this.#pump();
-    });
-  }
-
-  #pump(hurried = this.#waiters.size > 0): void {
-    const { concurrency, maxQueued, maxQueuedBytes } = this.limits;
-    while (this.#deliveries < concurrency && !this.closed) {
-      const count = this.#waiting.length;
-      // Half of a small queue is a batch too: lingering must not be what fills the queue.
-      const ready =
-        count >= Math.min(BATCH_RUNS, maxQueued / 2) ||
-        this.#waitingBytes >= Math.min(BATCH_BYTES, maxQueuedBytes / 2);
-      const wanted = hurried && (count > 0 || (!this.#deliveries && this.accounts.hasNews));
-      if (!(this.#due || ready || wanted)) return;
-      this.#deliveries++;
-      this.#deliver(this.#take())
-        .catch((error) => this.accounts.fault(error))
-        .then(() => {
-          this.#deliveries--;
-          for (const check of this.#waiters) check();
-          this.#pump();
-        });
+  /** Whether the record fits, if need be without its `whole` line, or without those of others. */
+  #makeRoom(record: Encoded): boolean {
+    const { maxQueued, maxQueuedBytes } = this.limits;
+    if (this.heldRecords >= maxQueued) return false;
+    const fits = () => this.#heldBytes + bytesHeldBy(record) <= maxQueuedBytes;
+    if (fits()) return true;
+    record.whole = undefined;
+    for (const entry of this.#unscreened) {
+      if (fits()) break;
+      this.#waitingBytes -= lineToSend(entry.record).length - entry.record.screened.length;
+      this.#keepOnlyScreened(entry.record);
+      this.#unscreened.delete(entry);
     }
+    return fits();
   }
 
-  #take(): Item[] {
-    const limit = isHidden() ? KEEPALIVE_BYTES - BATCH_RUNS : BATCH_BYTES;
-    let [count, size] = [0, 0];
-    for (const item of this.#waiting) {
-      if (count === BATCH_RUNS || (count && size + item.size > limit)) break;
-      count++;
-      size += item.size;
-    }
-    this.#waitingBytes -= size;
-    if (count === this.#waiting.length) {
-      this.#due = false;
-      this.#sendIn(HEARTBEAT_MS);
-    }
-    return this.#waiting.splice(0, count);
+  #keepOnlyScreened(record: Encoded): void {
+    this.#heldBytes -= record.whole?.length ?? 0;
+    record.whole = undefined;
   }
 
-  async #deliver(batch: Item[]): Promise<void> {
-    let id = randomId();
-    for (let backoff = 50; !this.closed; backoff = Math.min(2 * backoff, MAX_BACKOFF_MS)) {
-      const answer = await this.#attempt(batch, id);
-      if (this.closed) return;
-      if ('rejected' in answer) {
-        this.accounts.exported += batch.length - answer.rejected.length;
-        this.#release(batch);
-        for (const { index, reason, issues } of answer.rejected) {
-          const message = issues.map(({ path, message }) => `${path}: ${message}`).join('; ');
-          const runId = batch[index]?.runId ?? '';
-          this.accounts.lose({ runId, outcome: 'failed', reason, message }, false);
-        }
-        return;
-      }
-      const { refusal, message } = answer;
-      if (refusal === 'too_large' && batch.length > 1) {
-        await this.#deliver(batch.slice(0, batch.length >> 1));
-        return this.#deliver(batch.slice(batch.length >> 1));
-      }
-      if (refusal === 'too_large' && batch[0]) {
-        this.#release(batch);
-        return this.lose({ runId: batch[0].runId, outcome: 'failed', reason: refusal, message });
-      }
-      if (!batch.length && !this.accounts.hasNews) return; // The next heartbeat will do.
-      if (backoff === MAX_BACKOFF_MS || refusal === 'unauthorized') {
-        warn(refusal, `${message}. Runs wait in the queue`);
-      }
-      await this.#backOff(backoff);
-      if (!batch.length && !this.closed) [batch, id] = [this.#take(), randomId()];
-    }
+  #addBatch(entries: Entry[], notices: Line[] = []): Batch {
+    const batch = { id: randomId(), entries, notices, isActive: false };
+    if (entries.length) this.#batches.add(batch);
+    return batch;
   }
 
-  async #attempt(batch: Item[], id: string, closing = false) {
-    const { sum, ...report } = this.accounts.report();
-    const state = { ...report, closing, queued: this.#waiting.length };
-    const body = batch.map(({ json }) => json).join('\n');
-    this.active += batch.length;
-    const timeoutMs = closing ? GOODBYE_MS : this.limits.timeoutMs;
-    const answer = await this.transport.send(body, id, state, timeoutMs);
-    if (!this.closed) this.active -= batch.length;
-    this.#inContact = 'rejected' in answer;
-    if (this.#inContact) this.accounts.heard = Math.max(this.accounts.heard, sum);
-    return answer;
+  #drop(entry: Entry, kind: LossKind, message: string): void {
+    this.#release(entry);
+    this.lose(entry.record, entry.account, kind, message);
   }
 
-  #release(batch: Item[]): void {
-    this.held -= batch.length;
-    for (const { size } of batch) this.#heldBytes -= size;
-  }
-
-  #backOff(ms: number): Promise<void> {
-    return new Promise((resolve) => {
-      const wake = () => {
-        clearTimeout(timer);
-        this.#backingOff.delete(wake);
-        resolve();
-      };
-      const timer = idly(ms * (0.5 + Math.random() / 2), wake);
-      this.#backingOff.add(wake);
-    });
+  #release({ record, account, file }: Entry): void {
+    this.heldRecords--;
+    this.#heldBytes -= bytesHeldBy(record);
+    account.heldRecords--;
+    account.heldRuns -= record.amount.runs;
+    if (file) this.spool?.acknowledge(file);
   }
 }
+
+const bytesHeldBy = (record: Encoded) => record.screened.length + (record.whole?.length ?? 0);

@@ -1,7 +1,16 @@
-/** The parts of a RunTrace that the plugin looks at. Every other field passes through. */
+/** The parts of a RunTrace that the plugin looks at. docs/api.md lists them all. */
 export interface RunTrace extends Described {
   readonly runId: string;
   readonly spans?: readonly Described[];
+  readonly part?: Part;
+}
+
+/** Marks a record as one of several for its run. See `Part` in the .proto. */
+export interface Part {
+  readonly number: number;
+  readonly instance?: string;
+  readonly late?: boolean;
+  readonly notice?: boolean;
 }
 
 export interface Described {
@@ -29,9 +38,14 @@ export interface Options {
   token?: string;
   /** The kinds of content that may leave the host, or `true` for all. Default: none. */
   content?: boolean | readonly string[];
+  /**
+   * The folder where runs wait on disk, or `false` for none. Browsers have none. Default:
+   * `RUNTRACE_SPOOL_DIR`, else the sidecar's default, under the temporary folder.
+   */
+  spoolDir?: string | false;
   /** How many unsent runs are held. Past it, the newest is dropped. Default: 100,000. */
   maxQueued?: number;
-  /** The same bound in bytes of JSON. Default: 64 MiB. */
+  /** The same bound in bytes of JSON, for memory and for the spool. Default: 64 MiB. */
   maxQueuedBytes?: number;
   /** How many calls to the sidecar may be in flight. Default: 2. */
   concurrency?: number;
@@ -63,26 +77,11 @@ export interface Stats {
 /** No method throws or rejects. */
 export interface Delivery {
   /**
-   * Sends at once, and waits at most `timeoutMs` (default 5,000). True only if nothing is left
-   * and nothing was lost since the last flush.
+   * Sends at once, and waits at most `timeoutMs` (default 5,000). True only if the sidecar has all
+   * that was exported before the call, and nothing was lost since the last flush.
    */
   flush(options?: { timeoutMs?: number }): Promise<boolean>;
-  /** Flushes and stops. What is left then is dropped, and logged. */
+  /** Flushes and stops. What is left then stays in the spool, or else is dropped, and logged. */
   shutdown(options?: { timeoutMs?: number }): Promise<boolean>;
   stats(): Stats;
-}
-
-export interface Loss {
-  outcome: 'failed' | 'dropped';
-  stage: 'plugin' | 'runtime';
-  reason: string;
-  count: number;
-}
-
-/** What an adapter adds to the plugin's report. Counts are cumulative. */
-export interface RuntimeState {
-  openRuns?: number;
-  pausedRuns?: number;
-  losses?: Loss[];
-  compactions?: { count: number; savedTokens: number; removedMessages: number };
 }

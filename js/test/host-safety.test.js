@@ -5,26 +5,37 @@ import { setImmediate } from 'node:timers/promises';
 import { contentGate } from '../dist/content.js';
 import { createSidecarExporter } from '../dist/fevex.js';
 import { EventMemory } from '../dist/fevex-events.js';
-import { living } from '../dist/host.js';
+import { OpenRuns } from '../dist/fevex-open-runs.js';
+import { lifecycleListeners } from '../dist/host.js';
 import { createPlugin } from '../dist/index.js';
 import { attachNom } from '../dist/nom.js';
 
 mock.method(console, 'warn', () => {});
+process.env.RUNTRACE_SPOOL_DIR = 'false';
 const endpoint = 'http://127.0.0.1:0';
 const hostile = new Proxy({}, { get: () => assert.fail('secret') });
 
 test('what cannot be serialised is counted, not thrown', async () => {
   const exporter = createSidecarExporter({ endpoint });
-  const cycle = { runId: 'cycle' };
-  cycle.self = cycle;
-  for (const junk of [undefined, 'text', hostile, cycle, { runId: 'big', n: 1n }])
-    exporter.export(junk);
+  for (const junk of [undefined, null, 'text', hostile, []]) exporter.export(junk);
   assert.equal(exporter.stats().failed, 5);
   assert.equal(await exporter.shutdown({ timeoutMs: 0 }), false);
   assert.doesNotMatch(
     JSON.stringify(console.warn.mock.calls.map((call) => call.arguments)),
     /secret/,
   );
+});
+
+test('what would be withheld does not sink its run', async () => {
+  const plugin = createPlugin({ endpoint, maxQueuedBytes: 10_000 });
+  const cycle = {};
+  cycle.self = cycle;
+  for (const value of [cycle, 1n, 'x'.repeat(5000), 'x'.repeat(2 ** 24)]) {
+    for (let n = 0; n < 5; n++) plugin.export({ runId: 'r', attributes: { value } });
+  }
+  const { queued, active } = plugin.stats();
+  assert.equal(queued + active, 20);
+  await plugin.shutdown({ timeoutMs: 0 });
 });
 
 test('events and stats calls that misbehave are counted, not thrown', async () => {
@@ -41,6 +52,7 @@ test('events and stats calls that misbehave are counted, not thrown', async () =
 
 test('a bad option is refused at construction', () => {
   assert.throws(() => createPlugin({ maxQueued: 0 }), /maxQueued must be above 0/);
+  assert.throws(() => createPlugin({ spoolDir: true }), /spoolDir must be a path or false/);
   assert.throws(() => createPlugin({ content: ['prompt'] }), /unknown content kind prompt/);
 });
 
@@ -51,17 +63,18 @@ test('the gate leaves the trace that other exporters get as it is', () => {
   };
   const trace = { runId: 'r', spans: [span] };
   const before = structuredClone(trace);
-  assert.deepEqual(contentGate(false)(trace).spans[0].attributes, { stepId: 's' });
+  assert.equal(JSON.stringify(contentGate(false)(trace).spans[0].attributes), '{"stepId":"s"}');
   assert.deepEqual(trace, before);
 });
 
 test('what events leave behind is bounded', () => {
   const memory = new EventMemory();
+  const openRuns = new OpenRuns();
   for (let n = 0; n < 30_000; n++) {
-    memory.observe({ type: 'run.started', runId: `open-${n}` });
+    openRuns.observe({ type: 'run.paused', runId: `open-${n}` }, { core: { guard() {} } });
     memory.observe({ type: 'run.failed', runId: `lost-${n}`, payload: { errorCode: 'X' } });
   }
-  assert.equal(memory.counts().openRuns, 10_000);
+  assert.deepEqual(openRuns.counts(), { openRuns: 10_000, pausedRuns: 10_000 });
   assert.equal(memory.complete({ runId: 'lost-0' }).code, undefined);
   assert.equal(memory.complete({ runId: 'lost-29999' }).code, 'X');
 });
@@ -83,10 +96,10 @@ test('a code goes to the attempt that failed; copies and free text go nowhere', 
 });
 
 test('a detached nom plugin leaves nothing behind', async () => {
-  const before = living.size;
+  const before = lifecycleListeners.size;
   attachNom({ subscribeEvents: () => () => {} }, { endpoint }).detach();
   await setImmediate();
-  assert.equal(living.size, before);
+  assert.equal(lifecycleListeners.size, before);
 });
 
 test('a nom request that never ends is closed after the stated time', async (context) => {
