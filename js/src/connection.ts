@@ -67,7 +67,7 @@ export class Connection {
       this.contact = 'answers';
       this.isSwept = this.spool?.folder?.isClaimedBy(answer.sidecarId) ?? false;
       this.encoder.learn(answer.policy);
-    } else if (answer.outcome !== 'too_large') {
+    } else if (answer.outcome === 'unavailable' || answer.outcome === 'unauthorized') {
       this.contact = 'away';
     }
     return answer;

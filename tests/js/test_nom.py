@@ -137,3 +137,17 @@ def test_a_page_delivers_through_allow_origin_also_as_it_is_left(page, site, new
     page.evaluate(leave, events("06-invalid-input") * 200)
     counted = ("traces_received_total", "traces_dropped_total")
     until(lambda: sum(map(sidecar.metrics(), counted)) == 5 + 200, timeout=10)
+
+
+@pytest.mark.backends
+def test_a_slow_request_of_a_page_shows_as_a_notice_and_comes_whole(
+    page, site, new_sidecar, backend
+):
+    sidecar = new_sidecar("--allow-origin", site, backend=backend)
+    page.goto(site)
+    page.evaluate(ATTACH, [sidecar.url, events("01-success")[:3]])
+    [row] = until(lambda: sidecar.get("/v1/runs", status="running")["runs"])
+    assert (row["currentSpan"]["name"], sidecar.metrics()("spans_received_total")) == ("execute", 0)
+    page.evaluate("events => events.forEach(emit)", events("01-success")[3:])
+    assert outline(backend.spans(6)) == SCENARIOS["01-success"]
+    assert sidecar.metrics()("plugin_spool_failing") == 0
