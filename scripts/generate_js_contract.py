@@ -1,13 +1,14 @@
 """Writes js/src/contract.ts from `runtrace.contract`, so that both plugins go by one table."""
 
 import json
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import get_args
 
 from msgspec import inspect
 
-from runtrace.contract import content, limits, metadata, model, spool
+from runtrace.contract import content, limits, masking, metadata, model, spool
 
 TARGET = Path(__file__).parents[1] / "js" / "src" / "contract.ts"
 HEADER = """\
@@ -54,6 +55,22 @@ def forms(known: metadata.Metadata) -> dict[str, str]:
     return {key: each.form for key, each in known.items()}
 
 
+def regex(name: str, pattern: re.Pattern[str], *, whole: bool) -> str:
+    """Spells out the syntax that Node 20 lacks. With `whole` it tests a text, or else searches."""
+
+    def in_either_case(group: re.Match[str]) -> str:
+        letters = re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", group[1])
+        return f"(?:{letters})"
+
+    source = pattern.pattern
+    if pattern.flags & re.VERBOSE:
+        source = re.sub(r"\\( )|\s|#.*", r"\1", source)
+    source = re.sub(r"\(\?i:((?:[^()]|\([^()]*\))*)\)", in_either_case, source)
+    source = source.replace("(?P<", "(?<").replace("}+", "}")
+    flags = ("" if whole else "g") + ("i" if pattern.flags & re.IGNORECASE else "")
+    return f"export const {name} = /{f'^(?:{source})$' if whole else source}/{flags};"
+
+
 def constant(name: str, value: object, annotation: str = "") -> str:
     declared = f"{name}: {annotation}" if annotation else name
     return f"export const {declared} = {json.dumps(value, indent=2)};"
@@ -83,7 +100,10 @@ def generate() -> str:
         union("Field", [*map(json.dumps, leaves), "{ one: RecordName }", "{ many: RecordName }"]),
         *(constant(name, getattr(at, name)) for at, names in numbers.items() for name in names),
         *(constant(name, getattr(spool, name)) for name in file_names),
-        f"export const CODE = /^(?:{content.CODE.pattern})$/;",
+        regex("CODE", content.CODE, whole=True),
+        regex("KEYS", masking.KEYS, whole=False),
+        regex("SECRET_NAME", masking.SECRET_NAME, whole=True),
+        constant("MASK", masking.MASK),
         constant("STATUSES", get_args(model.Status)),
         constant("CONTENT_KINDS", [*content.CONTENT_KINDS]),
         constant("FREE_TEXT", content.FREE_TEXT, "Table<string>"),

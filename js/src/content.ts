@@ -1,6 +1,7 @@
 /** The plugin's content gate. It copies only what it changes, and never alters the host's trace. */
 
 import { CODE, CONTENT_KINDS, FREE_TEXT, FREE_TEXT_BY_ANNOTATION, type Table } from './contract.js';
+import { mapIfChanged } from './json.js';
 import type { Annotation, Attributes, Described, Options, RunTrace } from './types.js';
 
 export const isCode = (value: unknown) => typeof value === 'string' && CODE.test(value);
@@ -61,17 +62,4 @@ function without(barred: FreeText[], attributes: Attributes | undefined): Attrib
     kept = { ...kept, [key]: undefined };
   }
   return kept;
-}
-
-/** Like `map`, but gives the list itself if every item stays as it is. */
-export function mapIfChanged<T>(items: readonly T[], change: (item: T) => T): readonly T[] {
-  let copy: T[] | undefined;
-  for (let index = 0; index < items.length; index++) {
-    const item = items[index] as T;
-    const changed = change(item);
-    if (changed === item) continue;
-    copy ??= [...items];
-    copy[index] = changed;
-  }
-  return copy ?? items;
 }

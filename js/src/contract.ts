@@ -2,7 +2,7 @@
 
 export type Table<Value> = Readonly<Record<string, Value>>;
 
-export type Form = "label" | "id" | "code" | "count" | "number" | "flag" | "paths" | "implied";
+export type Form = "label" | "id" | "code" | "count" | "number" | "flag" | "paths" | "codes" | "implied";
 export type RecordName = "Model" | "Usage" | "Annotation" | "Content" | "Cost" | "SpanRecord" | "Link" | "Part" | "RunTrace";
 export type Field = "string" | "number" | "boolean" | "time" | "status" | "any" | "attributes" | "tags" | { one: RecordName } | { many: RecordName };
 export const MAX_RUN_BYTES = 33488896;
@@ -17,6 +17,9 @@ export const JSON_SUFFIX = ".jsonl";
 export const PROTOBUF_SUFFIX = ".pb";
 export const CLAIM_FILE = "sidecar";
 export const CODE = /^(?:[A-Za-z0-9_][A-Za-z0-9_.:-]{0,63})$/;
+export const KEYS = /(?<![\w-])(?:(?<scheme>[Bb]earer |BEARER )(?=[\w.~+/-]{0,200}[\d._-][\w.~+/-]|[\w.~+/-]{20})[\w.~+/-]{8,}=*|(?<header>(?:[aA][uU][tT][hH][oO][rR][iI][zZ][aA][tT][iI][oO][nN])["']?: ?["']?(?:[bB][aA][sS][iI][cC]|[bB][eE][aA][rR][eE][rR]|[tT][oO][kK][eE][nN]) )[\w.~+/-]+=*|(?<name>(?:(?:[xX]-)?[aA][pP][iI][_-]?[kK][eE][yY]|[aA][cC][cC][eE][sS][sS]_[tT][oO][kK][eE][nN]|[cC][lL][iI][eE][nN][tT]_[sS][eE][cC][rR][eE][tT])["']? ?[:=] ?["']?)[\w.~+/-]{12,}|sk-[\w-]{16,}|[sr]k_(?:live|test)_\w{16,}|(?:gh[pousr]|github_pat|hf|gsk|npm)_\w{20,}|(?:xox[abeprs]|glpat|xai)-[\w-]{16,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{35}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*|-----BEGIN[A-Z ]{0,30} PRIVATE KEY-----[^-]*(?:-----END[A-Z ]{0,42}-----)?)/g;
+export const SECRET_NAME = /^(?:(?:.{0,40}[_-])?(?:api[_-]?key|authorization|password|secret|(?:access|auth|refresh)_?token))$/i;
+export const MASK = "[REDACTED]";
 export const STATUSES = [
   "completed",
   "failed",
@@ -86,7 +89,19 @@ export const SPAN_METADATA: Table<Table<Form>> = {
     "modelRegistryName": "label",
     "stream": "flag",
     "timeToFirstChunk": "number",
-    "purpose": "label"
+    "purpose": "label",
+    "operation": "implied",
+    "responseModel": "label",
+    "responseId": "id",
+    "finishReasons": "codes",
+    "maxTokens": "count",
+    "temperature": "number",
+    "topP": "number",
+    "topK": "number",
+    "seed": "count",
+    "frequencyPenalty": "number",
+    "presencePenalty": "number",
+    "reasoningEffort": "label"
   },
   "tool": {
     "childRunId": "id",
@@ -95,7 +110,8 @@ export const SPAN_METADATA: Table<Table<Form>> = {
     "attempt": "count",
     "risk": "label",
     "declaredRisk": "label",
-    "toolName": "implied"
+    "toolName": "implied",
+    "toolType": "label"
   },
   "memory": {
     "childRunId": "id",
@@ -312,6 +328,8 @@ export const RECORDS: Record<RecordName, Table<Field>> = {
     "withheld": "number",
     "part": {
       "one": "Part"
-    }
+    },
+    "serviceVersion": "string",
+    "environment": "string"
   }
 };

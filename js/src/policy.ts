@@ -6,7 +6,7 @@
  * undefined if none may. So the usual run is only checked, and none is ever altered.
  */
 
-import { isCode, mapIfChanged } from './content.js';
+import { isCode } from './content.js';
 import {
   ANNOTATION_METADATA,
   ANY_SPAN_METADATA,
@@ -23,6 +23,8 @@ import {
   STATUSES,
   type Table,
 } from './contract.js';
+import { asJson, isNested, isObject, type JsonObject, mapIfChanged } from './json.js';
+import { masked } from './masking.js';
 
 /** What the sidecar keeps beyond metadata. */
 export interface PolicyTerms {
@@ -30,7 +32,6 @@ export interface PolicyTerms {
   attributes: readonly string[];
 }
 
-type JsonObject = Record<string, unknown>;
 /** For each key of an attribute that may be kept, the form that its value must have. */
 type Gate = Map<string, Form | 'any'>;
 
@@ -144,8 +145,10 @@ function screenLeaf(value: unknown, field: Field & string): unknown {
       return keepIf(isNumeric(value), value);
     case 'tags':
       return isObject(value) ? screenValues(value, undefined) : undefined;
+    case 'any':
+      return masked(value);
     default:
-      return keepIf(field === 'any' || typeof value === field, value);
+      return keepIf(typeof value === field, value);
   }
 }
 
@@ -180,12 +183,17 @@ function inForm(value: unknown, form: Form | 'any' | undefined): unknown {
     }
     case 'code':
       return keepIf(isCode(value), value);
+    case 'codes':
+      return keepIf(
+        Array.isArray(value) && value.length <= MAX_ITEMS && value.every(isCode),
+        value,
+      );
     case 'flag':
       return keepIf(typeof value === 'boolean', value);
     case 'paths':
       return Array.isArray(value) && value.every(Array.isArray) ? maskPaths(value) : undefined;
     case 'any':
-      return value;
+      return masked(value);
     case undefined:
       return undefined;
   }
@@ -204,11 +212,6 @@ export function shortened(text: string): string {
   return [...text.slice(0, 2 * MAX_NAME_CHARS)].slice(0, MAX_NAME_CHARS).join('');
 }
 
-/** What `JSON.stringify` would write in its place, such as the text of a Date. */
-function asJson(value: unknown): unknown {
-  return isObject(value) && typeof value.toJSON === 'function' ? value.toJSON() : value;
-}
-
 /** What JSON writes as null, or not at all, is absent, and so is never withheld. */
 function countPresent(values: unknown): number {
   if (!isNested(values)) return 0;
@@ -222,8 +225,6 @@ function countPresent(values: unknown): number {
 const keepIf = (condition: boolean, value: unknown) => (condition ? value : undefined);
 const asTag = (value: unknown) => keepIf(!isNested(value), value);
 const isCount = (value: number) => Number.isInteger(value) && value >= 0 && value <= 2 ** 53;
-const isNested = (value: unknown): value is object => typeof value === 'object' && value !== null;
-const isObject = (value: unknown): value is JsonObject => isNested(value) && !Array.isArray(value);
 const isNumeric = (value: unknown) =>
   typeof value === 'number' || (typeof value === 'string' && NUMBER_AS_TEXT.test(value));
 

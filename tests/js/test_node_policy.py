@@ -8,7 +8,9 @@ import pytest
 
 from runtrace.contract import metadata
 from runtrace.contract.content import CONTENT_KINDS
+from runtrace.contract.masking import MASK, masked
 from tests.support.backend import Reply
+from tests.support.otlp import attributes_of
 from tests.support.runs import CANARY, ROOT, TIMES, a_run, a_span, recorded, translate
 from tests.support.waiting import free_port, until
 
@@ -34,6 +36,7 @@ def screened_by_node(start_node, runs, content=(), attributes=()):
 def odd_runs(count):
     rng = random.Random(1)
     values = [CANARY + " said so", "code", "7", 7, 7.5, -1, True, None, {CANARY: 1}, [[0, "a b"]]]
+    values += [["stop", "length"], ["a b"]]
     values.append("é😀" * 3000)
 
     def value_for(key):
@@ -69,16 +72,31 @@ def test_a_screened_run_is_exported_just_as_the_whole_one(terms, start_node):
     everything = ([*CONTENT_KINDS], ["query", "allowed", "reason", "constructor", "__proto__"])
 
     def exported(run, *policy):
-        return [
-            (span.attributes, span.events, span.raw.dropped_attributes_count)
-            + tuple(event.dropped_attributes_count for event in span.raw.events)  # noqa: RUF005
-            for span in translate(run, *policy)
-        ]
+        spans = translate(run, *policy)
+        described = [each for span in spans for each in (span.raw, *span.raw.events)]
+        return [(attributes_of(each), each.dropped_attributes_count) for each in described]
 
     for run, copy in zip(runs, screened_by_node(start_node, runs, *terms), strict=True):
         expected = exported(run, *terms)
         assert exported(copy or run, *terms) == expected
         assert exported(copy or run, *everything) == expected, "more was kept than the policy does"
+
+
+def test_keys_are_masked_as_in_python(start_node):
+    rng, tail = random.Random(1), "aB3" * 14
+    words = ["Bearer ", "bearer ", "AuthoriZation: ", "BASIC ", "X-Api-Key=", "client_secret", '"']
+    words += ["sk-", "sk_live_", "ghp_", "xoxb-", "AKIA" + "A" * 16, "AIza", f"eyJ{tail}.{tail}."]
+    words += ["-----BEGIN RSA PRIVATE KEY-----", "password", "my_secret", tail, tail, " ", ":", "é"]
+
+    def text():
+        return "".join(rng.choices(words, k=rng.randrange(1, 5)))
+
+    values = [{text(): rng.choice([text(), [text(), 1, None]])} for _ in range(2000)]
+    content = [{"kind": "run.input", "value": values}]
+    run = a_run(content=content, attributes={"allowed": values})
+    [copy] = screened_by_node(start_node, [run], ["run.input"], ["allowed"])
+    assert copy["content"][0]["value"] == copy["attributes"]["allowed"] == masked(values)
+    assert str(masked(values)).count(MASK) > 300
 
 
 def test_a_usual_run_is_not_copied(start_node):

@@ -91,7 +91,7 @@ def test_an_unusable_folder_is_said_once_and_memory_does(harm, start_node, stack
         pytest.skip("only root can give a folder away")
     # Not under tmp_path, which another user cannot enter.
     with tempfile.TemporaryDirectory() as temporary:
-        os.chmod(temporary, 0o755)  # noqa: PTH101
+        os.chmod(temporary, 0o755)
         default = Path(temporary, spool.default_root().name)
         env, first = {"TMPDIR": temporary, SPOOL_DIR: ""}, ""
         if harm == "link":

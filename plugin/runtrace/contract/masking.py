@@ -8,7 +8,7 @@ MASK = "[REDACTED]"
 Redact = Callable[[str], str]
 
 # Each alternative starts only at the edge of a word, so that the time is linear in the text's size.
-_KEYS = re.compile(
+KEYS = re.compile(
     r"""(?<![\w-])(?:
         (?P<scheme>[Bb]earer\ |BEARER\ )(?=[\w.~+/-]{0,200}[\d._-][\w.~+/-]|[\w.~+/-]{20})
             [\w.~+/-]{8,}=*
@@ -26,7 +26,7 @@ _KEYS = re.compile(
     )""",
     re.VERBOSE | re.ASCII,
 )
-_SECRET_NAME = re.compile(
+SECRET_NAME = re.compile(
     r"(?:.{0,40}[_-])?(?:api[_-]?key|authorization|password|secret|(?:access|auth|refresh)_?token)",
     re.IGNORECASE,
 )
@@ -64,7 +64,7 @@ def redactor(patterns: Iterable[str]) -> Redact | None:
 def masked(value: Any, redact: Redact | None = None) -> Any:
     """A copy of a JSON-like value, with keys and tokens masked, and each text put to `redact`."""
     if isinstance(value, str):
-        text = _KEYS.sub(_mask_key, value)
+        text = KEYS.sub(_mask_key, value)
         return redact(text) if redact else text
     if isinstance(value, list):
         return [masked(item, redact) for item in value]
@@ -77,6 +77,6 @@ def masked(value: Any, redact: Redact | None = None) -> Any:
         elif key in _SHAPE_KEYS:
             copy[key] = masked(item, redact)
         else:
-            is_secret = isinstance(item, str) and _SECRET_NAME.fullmatch(key)
+            is_secret = isinstance(item, str) and SECRET_NAME.fullmatch(key)
             copy[masked(key, redact)] = MASK if is_secret else masked(item, redact)
     return copy
