@@ -225,7 +225,7 @@ process.kill(process.pid, 'SIGKILL');
 
 
 @pytest.mark.backends
-@pytest.mark.parametrize("host", ["python"])
+@pytest.mark.parametrize("host", HOSTS)
 @pytest.mark.parametrize("mode", [0o2777, 0o2770], ids=["emptyDir", "compose"])
 def test_a_killed_hosts_runs_reach_a_sidecar_of_another_user_in_its_group(
     host, mode, image, new_sidecar, backend
