@@ -67,6 +67,8 @@ def regex(name: str, pattern: re.Pattern[str], *, whole: bool) -> str:
         source = re.sub(r"\\( )|\s|#.*", r"\1", source)
     source = re.sub(r"\(\?i:((?:[^()]|\([^()]*\))*)\)", in_either_case, source)
     source = source.replace("(?P<", "(?<").replace("}+", "}")
+    # V8 keeps a stack entry for each step of `x{8,}`, and none for `x*`.
+    source = re.sub(r"(\[[^\]]*\]|\\w)\{(\d+),\}", r"\1{\2}\1*", source)
     flags = ("" if whole else "g") + ("i" if pattern.flags & re.IGNORECASE else "")
     return f"export const {name} = /{f'^(?:{source})$' if whole else source}/{flags};"
 

@@ -8,6 +8,7 @@ import { EventMemory } from '../dist/fevex-events.js';
 import { OpenRuns } from '../dist/fevex-open-runs.js';
 import { lifecycleListeners } from '../dist/host.js';
 import { createPlugin } from '../dist/index.js';
+import { masked } from '../dist/masking.js';
 import { attachNom } from '../dist/nom.js';
 
 mock.method(console, 'warn', () => {});
@@ -36,6 +37,10 @@ test('what would be withheld does not sink its run', async () => {
   const { queued, active } = plugin.stats();
   assert.equal(queued + active, 20);
   await plugin.shutdown({ timeoutMs: 0 });
+});
+
+test('a key of any length is masked', () => {
+  assert.equal(masked(`sk-${'a'.repeat(2e7)}`), '[REDACTED]');
 });
 
 test('events and stats calls that misbehave are counted, not thrown', async () => {
