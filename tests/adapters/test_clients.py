@@ -183,6 +183,7 @@ HOST = """if True:
 """
 
 
+@pytest.mark.backends  # Slow, since it imports every runtime.
 @pytest.mark.parametrize("ours_first", [False, True])
 def test_attach_covers_all_and_a_host_still_gets_its_own_spans(
     stack, server, run_script, ours_first
@@ -203,6 +204,7 @@ def test_attach_covers_all_and_a_host_still_gets_its_own_spans(
     assert ("strands is installed but not covered" in result.stderr) == is_uncovered
 
 
+@pytest.mark.backends
 def test_opentelemetry_instrument_attaches_with_no_edit(stack, tmp_path):
     source = "import pydantic_ai; pydantic_ai.Agent('test', name='plain').run_sync('hi')"
     exporters = {f"OTEL_{kind}_EXPORTER": "none" for kind in ("TRACES", "METRICS", "LOGS")}

@@ -113,3 +113,9 @@ def test_a_task_that_outlives_its_run_stays_under_it_but_keeps_no_earlier_run(st
     tasks, alive = [], []
     asyncio.run(main())
     assert len(alive) <= 3
+
+
+def test_a_plugin_that_is_turned_off_leaves_the_hosts_span_current(new_plugin, tracer, monkeypatch):
+    monkeypatch.setenv("RUNTRACE_DISABLED", "true")
+    with tracer.start_as_current_span("request") as request, new_plugin().run("a"):
+        assert trace.get_current_span() is request

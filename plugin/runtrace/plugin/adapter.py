@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar, cast
 
 from runtrace.plugin.core import Plugin
 from runtrace.plugin.pauses import Pauses
-from runtrace.plugin.recording import Recorder, finders, surroundings
+from runtrace.plugin.recording import Recorder, finders, own_block
 from runtrace.plugin.tracker import Tracker
 from runtrace.recorder.spans import Span
 
@@ -63,24 +63,24 @@ def callers(limit: int) -> Iterator[FrameType]:
 
 _attached: dict[type, Any] = {}
 """The latest adapter of each class."""
+covered_scopes: set[str] = set()
+"""Of the OpenTelemetry instrumentations that report work which an adapter records."""
 call_finders: list[Callable[[], bool]] = []
 """Like `Adapter.is_in_model_call`, for what observes a runtime without being attached."""
 
 
 def is_in_observed_call(but: "Adapter | None" = None) -> bool:
     """Whether the calling code is inside a model call that is recorded already."""
-    span = surroundings().span
-    if span and span.kind == "model" and not span.ended:
+    if _is_an_open_call(own_block()) or any(find() for find in call_finders):
         return True
-    if any(find() for find in call_finders):
-        return True
-    adapters = list(_attached.values())
-    return any(each.active and each is not but and each.is_in_model_call() for each in adapters)
+    for each in list(_attached.values()):
+        if each.active and each is not but and each.is_in_model_call():
+            return True
+    return False
 
 
-def is_covered(scope: str) -> bool:
-    """Whether an adapter records the work that this OpenTelemetry instrumentation reports."""
-    return any(each.active and scope in each.covers for each in list(_attached.values()))
+def _is_an_open_call(span: Span | None) -> bool:
+    return span is not None and span.kind == "model" and not span.ended
 
 
 class Adapter:
@@ -112,6 +112,7 @@ class Adapter:
         adapter.hook_in(*settings)
         _attached[cls] = adapter
         finders.append(adapter.current)
+        covered_scopes.update(cls.covers)
         return adapter
 
     def detach(self) -> None:
@@ -119,6 +120,7 @@ class Adapter:
         if self.active:
             self.active = False
             finders.remove(self.current)
+            covered_scopes.difference_update(self.covers)
             self.hook_out()
             self.tracker.abandon("detached")
 
@@ -127,8 +129,8 @@ class Adapter:
         return self.tracker.span_of(self.current_key())
 
     def is_in_model_call(self) -> bool:
-        """Whether the calling code is in a model call that it records, but `current` is not."""
-        return False
+        """Whether the calling code is in a model call that it records."""
+        return _is_an_open_call(self.current())
 
     # What each adapter gives
 

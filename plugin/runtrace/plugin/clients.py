@@ -65,6 +65,10 @@ class Client(Adapter):
         return None  # Its spans are entered, like a host's own.
 
     @contained
+    def should_record(self) -> bool:
+        return not is_in_observed_call()
+
+    @contained
     def start(self, operation: str, provider: str, model: str | None) -> _Call:
         work = _Call(None)
         under = surroundings().span or work.hold(self.recorder.observed_run(operation, "workflow"))
@@ -233,7 +237,7 @@ def _instrument(instrumentor: type) -> None:
 
         def wrapper(wrapped: Any, instance: Any, arguments: Any, options: Any) -> Any:
             observer = _observer(instrumentor, embeds)
-            if not observer or (starts_a_call and is_in_observed_call()):
+            if not observer or (starts_a_call and not observer.should_record()):
                 return wrapped(*arguments, **options)
             official = with_content if observer.wants_content else without
             with observer.calling():

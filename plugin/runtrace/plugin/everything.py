@@ -26,6 +26,8 @@ def attach(**plugin_options: Any) -> Plugin:
     covered is logged. A second call takes over from the first.
     """
     plugin = Plugin(**plugin_options)
+    if not plugin.recorder.enabled:
+        return plugin
     for module, adapter in _ADAPTERS.items():
         if _is_installed(module):
             try:

@@ -60,7 +60,7 @@ class _Work(Work):
     """Of a node in the outermost graph: a name that it has again when it is resumed."""
     history: int | None = None
     summarised = False
-    is_awaited = False
+    awaited_tools: tuple[UUID, ...] = ()
 
     def __init__(self, above: "_Work | None", name: str, metadata: Metadata, root: Run) -> None:
         super().__init__(above)
@@ -230,7 +230,8 @@ class _Handler(Adapter, GraphCallbackHandler):
     ) -> None:  # fmt: skip
         work = self._begin(run_id, parent_run_id, _name(serialized, more), metadata)
         tool = work.own(work.span.tool(work.name, call_id=more.get("tool_call_id")))
-        work.is_awaited = _is_on_an_event_loop()
+        if (above := work.above) and _is_on_an_event_loop():
+            above.awaited_tools = (*filter(self.tracker.get, above.awaited_tools), run_id)
         work.tools.waiting.pop(more.get("tool_call_id"), None)
         # Not so a model's or a chain's span, which would stay current for a stream's reader.
         work.make_current()
@@ -256,11 +257,10 @@ class _Handler(Adapter, GraphCallbackHandler):
 
     @contained
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **more: Any) -> None:
-        if isinstance(error, asyncio.CancelledError):
+        if isinstance(error, asyncio.CancelledError) and (work := self.tracker.get(run_id)):
             # Older releases of LangChain say nothing when they cancel a tool.
-            for key, each in list(self.tracker.items()):
-                if each.is_awaited and each.above is self.tracker.get(run_id):
-                    self._end(key, error=error)
+            for tool_id in work.awaited_tools:
+                self._end(tool_id, error=error)
         if not isinstance(error, GraphBubbleUp):
             return self._end(run_id, error=error)
         # LangGraph raises to hand off, and to pause. The root then ends as if nothing happened.

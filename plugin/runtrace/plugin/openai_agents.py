@@ -117,7 +117,8 @@ class _Processor(Adapter, tracing.TracingProcessor):
     def is_in_model_call(self) -> bool:
         """A model of the host's own has no span, but the runner announces its call."""
         node = self.tracker.get(self.current_key())
-        return bool(node and not node.owns_span and node.agent and node.agent.call)
+        is_announced = node and not node.owns_span and node.agent and node.agent.call
+        return bool(is_announced) or super().is_in_model_call()
 
     def shutdown(self) -> None:
         """The plugin drains by itself when the process exits."""

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace import SpanProcessor, TracerProvider, sampling
 
 from runtrace.contract.codes import UNKNOWN_TOOL, well_known
 from runtrace.contract.logs import logger
-from runtrace.plugin.adapter import Adapter, contained, is_covered, is_in_observed_call
+from runtrace.plugin.adapter import Adapter, contained, covered_scopes, is_in_observed_call
 from runtrace.plugin.core import Plugin
 from runtrace.plugin.reading import gen_ai
 from runtrace.plugin.recording import nearer, own_block, surroundings
@@ -141,7 +141,7 @@ class _Processor(Adapter, SpanProcessor):
             stated = span.attributes.get(_OPERATION, word)
             word, subject = stated, subject if stated == word else ""
         is_known = word in _RUNS or word in _MODEL_CALLS or word in _OTHER_KINDS or word == _TOOL
-        if not (above or is_known) or is_covered(span.instrumentation_scope.name):
+        if not (above or is_known) or span.instrumentation_scope.name in covered_scopes:
             return
         node = self.tracker.keep(span.context.span_id, _Node(above, span, word))
         if not is_known:

@@ -64,6 +64,10 @@ class Recorder:
         """Count an error of our own that was kept from the host."""
         self._hub.fault(error)
 
+    @property
+    def enabled(self) -> bool:
+        return self._hub.enabled
+
     def wants(self, kind: str) -> bool:
         return kind in self._hub.content
 

@@ -59,6 +59,11 @@ class Described(Scope):
     def _is_sent(self) -> bool:
         raise NotImplementedError
 
+    @property
+    def is_exported(self) -> bool:
+        """False if the plugin is turned off."""
+        return self._run._sink.enabled
+
     def wants(self, kind: str) -> bool:
         """Whether the plugin allows this kind of content. Ask before you build any."""
         return kind in self._run._sink.content

@@ -184,6 +184,8 @@ def _set_facts(detail: pb.Detail, facts: dict[str, object]) -> None:
     for key, value in facts.items():
         if type(value) is str and len(value) < MAX_NAME_CHARS and value.isascii():
             attributes[key].text = value
+        elif type(value) is list and len(value) == 1:  # A finish reason.
+            fill(attributes[key].list.values.add(), bounded(value[0]))
         elif value is not None:
             fill(attributes[key], bounded(value))
 

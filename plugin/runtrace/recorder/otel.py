@@ -23,7 +23,10 @@ def _bridge() -> ModuleType:
 
 def make_current(span: "Span") -> "Enclosure | None":
     """Until the result's `leave()`."""
-    return _bridge().Enclosure(span) if API in sys.modules else None
+    if API not in sys.modules or not span.is_exported:  # The host's spans would have no parent.
+        return None
+    bridge = _bridge()
+    return bridge.Enclosure(span) if bridge.KEEPS_OUR_CONTEXT else None
 
 
 def ambient_traceparent() -> str:

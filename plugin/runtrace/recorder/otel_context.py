@@ -6,6 +6,7 @@
   it off, so it shows the span beneath it whenever ours does not enclose the calling code.
 """
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
@@ -16,6 +17,8 @@ from runtrace.contract.ids import span_id
 if TYPE_CHECKING:
     from runtrace.recorder.spans import Span
 
+KEEPS_OUR_CONTEXT = os.environ.get("OTEL_PYTHON_CONTEXT") in (None, "contextvars_context")
+"""Another vendor's store of contexts converts what it is given, so ours could not step aside."""
 [_SPAN_KEY] = trace.set_span_in_context(trace.INVALID_SPAN, Context())
 
 

@@ -18,6 +18,7 @@ class Sink(Protocol):
     """What runs need of their plugin."""
 
     content: frozenset[str]
+    enabled: bool
     redact: Redact | None
     deployment: Deployment
 
