@@ -32,7 +32,8 @@ test-lowest: .venv/.dev ## The plugin and both doors on the oldest dependencies 
 # The floors in pyproject.toml, with the clients of their day. The OpenAI Agents SDK and Strands are
 # at their floors in `make test`.
 OLDEST := langgraph==1.2.7 pydantic-ai-slim==2.3.0 langchain==1.3.11 langchain-core==1.4.8 \
-	langchain-openai==1.3.3 langchain-anthropic==1.4.8 openai==2.44.0 anthropic==0.116.0
+	langchain-openai==1.3.3 langchain-anthropic==1.4.8 openai==2.44.0 anthropic==0.116.0 \
+	genai-prices==0.0.69
 
 test-oldest: .venv/.dev ## The adapters on the oldest runtimes that we support
 	$(UV) venv --clear .venv-oldest
