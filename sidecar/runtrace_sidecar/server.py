@@ -1,15 +1,16 @@
 """Assembles the sidecar, and takes it down in the order that loses nothing."""
 
 import asyncio
+import resource
 import socket
-import threading
-from contextlib import ExitStack
-from typing import Self
+from contextlib import AbstractAsyncContextManager, ExitStack
+from typing import Any, Self, TypeVar
 
-import uvicorn
-from starlette.applications import Starlette
+from anyio.from_thread import start_blocking_portal
 
+from runtrace.contract.logs import ThrottledLog
 from runtrace.contract.policy import Policy
+from runtrace.contract.refusals import Refused
 from runtrace_sidecar.api.page import page_routes
 from runtrace_sidecar.api.probes import probes_app
 from runtrace_sidecar.api.read_api import ReadApi
@@ -23,12 +24,17 @@ from runtrace_sidecar.ingest.upkeep import Upkeep
 from runtrace_sidecar.journal.journal import Journal
 from runtrace_sidecar.metrics.collector import SidecarCollector
 from runtrace_sidecar.query.overview import Overview
+from runtrace_sidecar.receivers import grpc_receiver, web_server
 from runtrace_sidecar.receivers.access import Access
-from runtrace_sidecar.receivers.grpc_receiver import GrpcReceiver, check_unix_socket_is_free
+from runtrace_sidecar.receivers.grpc_receiver import check_unix_socket_is_free
 from runtrace_sidecar.receivers.http_receiver import HttpReceiver
+from runtrace_sidecar.receivers.uploads import Uploads
+from runtrace_sidecar.receivers.web_server import Tls
 from runtrace_sidecar.settings import Address, Settings
 
-_DOOR_GRACE_SECONDS = 1
+T = TypeVar("T")
+
+_MAX_SCRAPERS = 64
 _DRAIN_SECONDS = 5
 
 
@@ -73,7 +79,7 @@ class Sidecar:
         check_is_free(settings)
         http_socket = parts.enter_context(listen("--http", settings.http))
         metrics_socket = parts.enter_context(listen("--metrics", settings.metrics))
-        self.journal = journal = Journal(settings.data_dir, settings.max_disk)
+        self.journal = journal = Journal(settings.data_dir, settings.max_disk, embedded=not backend)
         parts.callback(journal.close)
         exporter = Exporter(journal, connect(backend)) if backend else None
         if exporter:
@@ -81,53 +87,46 @@ class Sidecar:
             parts.callback(exporter.drain, _DRAIN_SECONDS)
         policy = Policy(settings.content, settings.allowed_attributes, settings.redact)
         spool = SpoolFolders(settings.spool_dir, journal.id) if settings.sweeps_spool else None
-        ingest = Ingest(journal, policy, embedded=not backend, spool=spool)
+        ingest = Ingest(journal, policy, spool=spool)
         parts.callback(ingest.close)
         sweeper = Sweeper(spool, ingest) if spool else None
         parts.callback(Upkeep(journal, ingest, sweeper, settings.host_timeout).close)
-        grpc_receiver = GrpcReceiver(settings, ingest)
-        parts.callback(grpc_receiver.close, _DOOR_GRACE_SECONDS)
+
+        # All listeners share one event loop, on a thread of its own.
+        portal = parts.enter_context(start_blocking_portal())
+        portal.call(_throttle_loop_errors)
+
+        def serve(server: AbstractAsyncContextManager[T]) -> T:
+            return parts.enter_context(portal.wrap_async_context_manager(server))
+
+        uploads, files = Uploads(), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        grpc_address = serve(
+            grpc_receiver.serving(settings, ingest, uploads, min(files // 4, 2048))
+        )
         http_address = Address(settings.http.host, http_socket.getsockname()[1])
         if spool:
-            spool.listen_at([grpc_receiver.address, http_address])
+            spool.listen_at([grpc_address, http_address])
+        self.grpc = str(grpc_address)
 
-        self.grpc = str(grpc_receiver.address)
         overview = Overview(journal, ingest, backend, exporter, self.grpc)
         api = ReadApi(journal, overview, settings.trace_url)
-        http_app = HttpReceiver(ingest, Access(settings)).app(api.routes(), page_routes())
+        http_app = HttpReceiver(ingest, Access(settings), uploads).app(api.routes(), page_routes())
+        tls = (
+            Tls(settings.tls_cert, settings.tls_key)
+            if settings.tls_cert and settings.tls_key
+            else None
+        )
+        serve(web_server.serving(http_app, http_socket, tls, min(files // 4, 256)))
+        self.url = f"{'https' if tls else 'http'}://{http_address}"
+
+        health = exporter.health if exporter else None
         collector = SidecarCollector(
-            journal,
-            ingest.writer.totals,
-            ingest.plugins,
-            ingest.refused_requests,
-            exporter.health if exporter else None,
+            journal, ingest.writer.totals, ingest.plugins, ingest.refused_requests, health
         )
-        metrics_app = probes_app(
-            collector, journal, ingest.is_alive, local=settings.metrics.is_local
-        )
-        self._web_servers = {
-            _web_server(http_app, settings): http_socket,
-            _web_server(metrics_app, None): metrics_socket,
-        }
-        self._web_thread = threading.Thread(
-            target=asyncio.run, args=[self._serve_web()], name="http", daemon=True
-        )
-        self._web_thread.start()
-        parts.callback(self._stop_web)
-
-        scheme = "https" if settings.tls_cert else "http"
-        self.url = f"{scheme}://{http_address}"
-        self.metrics_url = (
-            f"http://{Address(settings.metrics.host, metrics_socket.getsockname()[1])}/metrics"
-        )
-
-    async def _serve_web(self) -> None:
-        await asyncio.gather(*(s.serve([listener]) for s, listener in self._web_servers.items()))
-
-    def _stop_web(self) -> None:
-        for server in self._web_servers:
-            server.should_exit = True
-        self._web_thread.join(2 * _DOOR_GRACE_SECONDS)
+        probes = probes_app(collector, journal, ingest.is_alive, local=settings.metrics.is_local)
+        serve(web_server.serving(probes, metrics_socket, None, _MAX_SCRAPERS))
+        metrics_address = Address(settings.metrics.host, metrics_socket.getsockname()[1])
+        self.metrics_url = f"http://{metrics_address}/metrics"
 
     def close(self) -> None:
         self._parts.close()
@@ -139,22 +138,14 @@ class Sidecar:
         self.close()
 
 
-def _web_server(app: Starlette, tls: Settings | None) -> uvicorn.Server:
-    config = uvicorn.Config(
-        app,
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        # Longer than a heartbeat, so that plugins keep their connection.
-        timeout_keep_alive=30,
-        timeout_graceful_shutdown=_DOOR_GRACE_SECONDS,
-        ssl_certfile=tls.tls_cert if tls else None,
-        ssl_keyfile=tls.tls_key if tls else None,
-    )
-    config.load()
-    return uvicorn.Server(config)
+def _throttle_loop_errors() -> None:
+    """Out of files, asyncio would log a traceback for every connection that it cannot accept."""
+    log = ThrottledLog()
+
+    def report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        if not isinstance(error, Refused):  # Its client has left.
+            cause = error.strerror if isinstance(error, OSError) else type(error).__name__
+            log.warn(str(cause), f"a connection failed: {cause}")
+
+    asyncio.get_running_loop().set_exception_handler(report)

@@ -25,7 +25,7 @@ from runtrace_sidecar.exporter.exporter import Exporter
 from runtrace_sidecar.exporter.outcomes import Cause, Refusal
 from runtrace_sidecar.ingest.pipeline import Ingest
 from runtrace_sidecar.journal.journal import Journal
-from runtrace_sidecar.receivers.grpc_receiver import export
+from runtrace_sidecar.receivers.grpc_receiver import answer, read_request
 from tests.support.otlp import spans_in
 
 MAX_QUEUED = 6
@@ -50,7 +50,7 @@ class Pipeline(RuleBasedStateMachine):
 
     def open_sidecar(self):
         self.journal = Journal(self.folder, 2**26)
-        self.ingest = Ingest(self.journal, Policy(), embedded=False)
+        self.ingest = Ingest(self.journal, Policy())
         self.exporter = Exporter(
             self.journal, SimpleNamespace(send=self.call_backend), spawn=lambda send: send()
         )
@@ -59,7 +59,7 @@ class Pipeline(RuleBasedStateMachine):
         with self.still:
             if self.network == "down":
                 raise Unavailable
-            response = export(self.ingest, request)
+            response = answer(self.ingest, self.ingest.submit(read_request(request)).result())
             if self.network == "loses replies":
                 raise Unavailable
             return response

@@ -8,12 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from runtrace.contract import from_json
 from runtrace.contract.policy import Policy
 from runtrace_sidecar.exporter.exporter import Exporter
 from runtrace_sidecar.exporter.outcomes import Cause, Refusal
 from runtrace_sidecar.ingest.pipeline import Ingest
-from runtrace_sidecar.ingest.requests import Request
+from runtrace_sidecar.ingest.requests import JSON, Request
 from runtrace_sidecar.journal.journal import Journal
 from runtrace_sidecar.journal.reader import Reader
 from tests.support.otlp import spans_in
@@ -38,9 +37,7 @@ class Rig:
 
     def post(self, runs):
         records = [json.dumps(run).encode() for run in runs]
-        self._ingest.submit(
-            Request("s", None, None, lambda: records, from_json.decode_run)
-        ).result()
+        self._ingest.submit(Request("s", None, None, lambda: records, JSON)).result()
 
     def wait(self, seconds):
         """Each request takes 10 ms."""
@@ -58,7 +55,7 @@ class Rig:
 def rig(tmp_path):
     with (
         closing(Journal(tmp_path, 8 * MIB)) as journal,
-        closing(Ingest(journal, Policy(), embedded=False)) as ingest,
+        closing(Ingest(journal, Policy())) as ingest,
     ):
         yield Rig(journal, ingest)
 

@@ -2,7 +2,6 @@ import json
 import os
 import random
 import resource
-import sqlite3
 import subprocess
 import threading
 from contextlib import closing
@@ -181,62 +180,11 @@ def test_at_max_disk_history_goes_then_failed_runs_and_pending_ones_never(new_si
     assert post(runs) == 200
 
 
-def test_a_lowered_limit_shrinks_the_file(new_sidecar):
-    sidecar = new_sidecar()
-    for _ in range(10):
-        sidecar.send(runs := bulky_runs(500))
-    sidecar.terminate()
-    sidecar.flags = ["--max-disk", "8MiB"]
-    assert sidecar.start().metrics()("journal_bytes") <= 8 * MIB
-    assert sidecar.send(runs[-1])["duplicates"] == 1
-
-
 def test_a_second_sidecar_on_the_folder_refuses(new_sidecar):
     first, second = new_sidecar(), new_sidecar(start=False)
     second.data = first.data
     assert "another sidecar is using" in refusal(second)
     assert first.send(a_run())["accepted"] == 1
-
-
-def raise_version(path):
-    with closing(sqlite3.connect(path)) as db:
-        db.execute("PRAGMA user_version = 3")
-
-
-@pytest.mark.parametrize(
-    ("harm", "words"),
-    [
-        (lambda path: path.write_bytes(b"not a database" * 100), "is damaged"),
-        (lambda path: os.truncate(path, path.stat().st_size // 2), "is damaged"),
-        (
-            lambda path: path.write_bytes(path.read_bytes()[:20480].ljust(path.stat().st_size)),
-            "is damaged",
-        ),
-        (raise_version, "has journal format 3, and this release reads up to 2"),
-    ],
-)
-def test_a_damaged_or_newer_journal_is_refused_and_kept(harm, words, new_sidecar):
-    sidecar = new_sidecar()
-    sidecar.send(some_runs(500))
-    sidecar.terminate()
-    harm(path := sidecar.data / "journal.db")
-    before = path.read_bytes()
-    assert words in refusal(sidecar)
-    assert path.read_bytes() == before
-
-
-def test_bit_rot_in_one_batch_fails_only_its_runs(new_sidecar, new_backend):
-    backend = new_backend(start=False)
-    sidecar = new_sidecar(backend=backend)
-    sidecar.send(rotten := some_runs(3)), sidecar.send(some_runs(2))
-    sidecar.terminate()
-    with closing(sqlite3.connect(sidecar.data / "journal.db")) as db, db:
-        [(spans,)] = db.execute("SELECT spans FROM chunks WHERE id = 1")
-        db.execute("UPDATE chunks SET spans = ? WHERE id = 1", (spans[:40] + b"rot" + spans[43:],))
-    backend.start()
-    assert sidecar.start().drained().losses() == {("failed", "sidecar", "damaged"): 3}
-    assert len(backend.spans()) == 2
-    assert "damaged" in web.get(f"{sidecar.url}/v1/runs/{rotten[0]['runId']}").json()["error"]
 
 
 def test_a_backlog_of_a_million_spans_drains_in_bounded_memory(new_sidecar, new_backend):

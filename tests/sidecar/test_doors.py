@@ -12,10 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runtrace.contract.addresses import EXPORT_METHOD, SERVICE
-from runtrace.contract.content import CONTENT_KINDS
 from runtrace.contract.limits import MAX_REQUEST_BYTES
-from runtrace.export.finished import encode_finished
 from runtrace.v1 import runtrace_pb2 as pb
+from tests.support.protobuf import as_protobuf
 from tests.support.runs import CANARY, a_run, a_span, recorded, some_runs
 from tests.support.sidecar import peak_memory
 
@@ -28,7 +27,7 @@ def export(sidecar, request):
 
 
 def envelope(*runs, **fields):
-    encoded = [r if isinstance(r, bytes) else encode_finished(r, CONTENT_KINDS)[1] for r in runs]
+    encoded = [r if isinstance(r, bytes) else as_protobuf(r) for r in runs]
     return pb.ExportEnvelope(runs=encoded, **fields).SerializeToString()
 
 
@@ -149,7 +148,7 @@ def test_what_is_past_a_limit_is_refused_in_bounded_memory(new_sidecar):
             export(sidecar, request)
         assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     empty_spans = b"\x42\x00" * 15_000_000
-    [rejection] = export(sidecar, envelope(encode_finished(a_run(), ())[1] + empty_spans)).rejected
+    [rejection] = export(sidecar, envelope(as_protobuf(a_run()) + empty_spans)).rejected
     assert rejection.reason == "too_large"
     assert peak_memory(sidecar.process) < 300 * 2**20
 
@@ -247,3 +246,15 @@ def test_small_bodies_that_unzip_to_large_ones_do_not_pile_up(new_sidecar):
             pool.map(lambda body: sidecar.send(body, headers={"content-encoding": "gzip"}), bodies)
         )
     assert peak_memory(sidecar.process) < 200 * 2**20
+
+
+def test_the_protobuf_and_json_forms_of_the_recordings_give_the_same_spans(
+    new_sidecar, new_backend
+):
+    backends = [new_backend(), new_backend()]
+    by_json, by_grpc = (new_sidecar("--content", "all", backend=each) for each in backends)
+    by_json.send(recorded())
+    assert export(by_grpc, envelope(*recorded())).accepted == len(recorded())
+    by_json.drained(), by_grpc.drained()
+    seen = [{s.id: (s.parent, s.name, s.attributes, s.events) for s in b.spans()} for b in backends]
+    assert seen[0] == seen[1]

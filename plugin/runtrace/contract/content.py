@@ -35,6 +35,10 @@ CODE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,63}")
 """Text that matches in full is like a code. Other text may quote what a person wrote."""
 
 
+def is_code(value: object) -> bool:
+    return isinstance(value, str) and bool(CODE.fullmatch(value))
+
+
 def free_text_in(annotation: str) -> dict[str, str]:
     return FREE_TEXT_BY_ANNOTATION.get(annotation, FREE_TEXT)
 

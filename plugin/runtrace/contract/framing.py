@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Iterator
 from contextlib import suppress
-from itertools import islice
 
 _FIXED_SIZES = {1: 8, 5: 4}
 
@@ -18,16 +17,20 @@ def fields(message: bytes, position: int = 0) -> Iterator[tuple[int, int]]:
         yield tag >> 3, position
 
 
+def delimited_fields(message: bytes, position: int, end: int) -> Iterator[tuple[int, int, int]]:
+    """The number, start and end of each string, bytes or message between two positions."""
+    while position < end:
+        tag, position = _varint(message, position)
+        if tag & 7 in (0, 2):
+            value, position = _varint(message, position)
+            if tag & 7:
+                yield tag >> 3, position, position + value
+                position += value
+        position += _FIXED_SIZES.get(tag & 7, 0)
+
+
 def count_fields(message: bytes) -> int:
     return sum(1 for _ in fields(message))
-
-
-def has_more_than(count: int, message: bytes, number: int) -> bool:
-    """Of a repeated field. Parsing to find out could take a hundred times the message's size."""
-    with suppress(IndexError):  # Cut short, which the parser will say.
-        seen = [found == number for found, _ in islice(fields(message), count + 1000)]
-        return sum(seen) > count or len(seen) == count + 1000
-    return False
 
 
 def cut_within(message: bytes, start: int, limit: int) -> int:
@@ -53,7 +56,18 @@ def end_of_whole_fields(message: bytes, numbers: Container[int]) -> int:
     return whole
 
 
+def in_pieces(message: bytes, limit: int) -> Iterator[bytes]:
+    """Cut between fields, so that each piece can be parsed alone."""
+    start = 0
+    while start < len(message):
+        end = cut_within(message, start, limit)
+        yield message[start:end]
+        start = end
+
+
 def _varint(message: bytes, position: int) -> tuple[int, int]:
+    if (value := message[position]) < 0x80:
+        return value, position + 1
     value = 0
     for shift in range(0, 70, 7):
         byte = message[position]

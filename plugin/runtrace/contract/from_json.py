@@ -1,7 +1,6 @@
 """Decodes the JSON form of runs into the model."""
 
 import codecs
-import functools
 import io
 import re
 from datetime import datetime
@@ -10,9 +9,16 @@ from typing import Annotated, Any
 
 import msgspec
 
-from runtrace.contract.limits import MAX_NAME_CHARS, MAX_REQUEST_RUNS, MIB
+from runtrace.contract import value_counts
+from runtrace.contract.limits import MAX_NAME_CHARS, MAX_REQUEST_RUNS, MAX_VALUES
 from runtrace.contract.model import JsonForm, Report, RunTrace
-from runtrace.contract.refusals import TOO_MANY_RUNS, BadRecord, Malformed, TooLarge
+from runtrace.contract.refusals import (
+    TOO_MANY_RUNS,
+    TOO_MANY_VALUES,
+    BadRecord,
+    Malformed,
+    TooLarge,
+)
 
 Encoded = bytes | msgspec.Raw
 
@@ -58,21 +64,12 @@ def replace_unpaired_surrogates(body: bytes) -> bytes:
 
 
 def _split_array(body: bytes) -> list[Encoded]:
-    if len(body) <= 2 * MIB:
-        records: list[Encoded] = [*msgspec.json.decode(body, type=list[msgspec.Raw])]
-    else:
-        head = msgspec.structs.astuple(msgspec.json.decode(body, type=_array_head()))
-        records = [record for record in head if record]
+    if len(body) > value_counts.FEW_ENOUGH_BYTES and value_counts.in_json(body) > MAX_VALUES:
+        raise TooLarge(TOO_MANY_VALUES)
+    records: list[Encoded] = [*msgspec.json.decode(body, type=list[msgspec.Raw])]
     if len(records) > MAX_REQUEST_RUNS:
         raise TooLarge(TOO_MANY_RUNS)
     return records
-
-
-@functools.cache
-def _array_head() -> type[msgspec.Struct]:
-    """Keeps one item more than is allowed, where a list would first hold all of millions."""
-    items = [(f"_{n}", msgspec.Raw, msgspec.Raw()) for n in range(MAX_REQUEST_RUNS + 1)]
-    return msgspec.defstruct("ArrayHead", items, array_like=True)
 
 
 def _split_lines(body: bytes) -> list[Encoded]:

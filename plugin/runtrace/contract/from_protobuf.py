@@ -1,18 +1,19 @@
 """Decodes the protobuf form of runs into the model."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from runtrace.contract import from_json, model
-from runtrace.contract.framing import has_more_than
-from runtrace.contract.limits import MAX_REQUEST_RUNS, MAX_RUN_SPANS, MIB
+from runtrace.contract.framing import delimited_fields
+from runtrace.contract.limits import MAX_ITEMS, MAX_REQUEST_RUNS, MIB
 from runtrace.contract.model import Model, RunTrace, SpanRecord, Status, Usage
-from runtrace.contract.refusals import TOO_MANY_RUNS, TOO_MANY_SPANS, BadRecord, Malformed, TooLarge
+from runtrace.contract.refusals import TOO_MANY_RUNS, BadRecord, Malformed, TooLarge
 from runtrace.v1 import runtrace_pb2 as pb
 
-_RUNS, _SPANS = pb.ExportEnvelope.RUNS_FIELD_NUMBER, pb.RunTrace.SPANS_FIELD_NUMBER
+_MAX_REPORT_BYTES = 64 * 1024
 _STATUSES: dict[int, Status] = {
     pb.STATUS_COMPLETED: "completed",
     pb.STATUS_FAILED: "failed",
@@ -23,8 +24,8 @@ _STATUSES: dict[int, Status] = {
 
 
 def decode_envelope(body: bytes) -> pb.ExportEnvelope:
-    if len(body) > 2 * MIB and has_more_than(MAX_REQUEST_RUNS, body, _RUNS):
-        raise TooLarge(TOO_MANY_RUNS)
+    if len(body) > MIB:
+        _check_outline(body)
     try:
         envelope = pb.ExportEnvelope.FromString(body)
     except DecodeError:
@@ -34,9 +35,19 @@ def decode_envelope(body: bytes) -> pb.ExportEnvelope:
     return envelope
 
 
+def _check_outline(body: bytes) -> None:
+    """Parsing to find out could take a hundred times the request's size."""
+    report_bytes = 0
+    with suppress(IndexError):  # Cut short, which the parser will say.
+        for count, (number, start, end) in enumerate(delimited_fields(body, 0, len(body))):
+            report_bytes += end - start if number == pb.ExportEnvelope.REPORT_FIELD_NUMBER else 0
+            if count > MAX_REQUEST_RUNS + len(pb.ExportEnvelope.DESCRIPTOR.fields):
+                raise TooLarge(TOO_MANY_RUNS)
+    if report_bytes > _MAX_REPORT_BYTES:
+        raise Malformed("the report is far larger than any plugin's")
+
+
 def decode_run(encoded: bytes) -> RunTrace[int]:
-    if len(encoded) > 2 * MAX_RUN_SPANS and has_more_than(MAX_RUN_SPANS, encoded, _SPANS):
-        raise BadRecord("spans", TOO_MANY_SPANS, "too_large")
     try:
         message = pb.RunTrace.FromString(encoded)
     except DecodeError:
@@ -95,8 +106,7 @@ def _part(part: pb.Part, run_id: str) -> model.Part:
 def _spans(run: pb.RunTrace) -> list[SpanRecord[int]]:
     spans: list[SpanRecord[int]] = []
     is_part = run.HasField("part")
-    # A slice, because iterating a repeated field ends by raising an exception.
-    for message in run.spans[:]:
+    for message in _each(run.spans):
         own_id, kind, status = message.id, message.kind, _STATUSES.get(message.status)
         if not (own_id and status):
             path = f"spans[{len(spans)}].{'status' if own_id else 'id'}"
@@ -128,6 +138,11 @@ def _spans(run: pb.RunTrace) -> list[SpanRecord[int]]:
     return spans
 
 
+def _each(repeated: Any) -> Any:
+    """A slice is quicker than the field's own iterator, but holds an object for every item."""
+    return repeated[:] if len(repeated) < 1000 else repeated
+
+
 def _usage(message: pb.Usage) -> Usage:
     counts: list[int | None] = [None] * 6
     for field, count in message.ListFields():
@@ -143,9 +158,9 @@ def _add_detail(target: RunTrace[int] | SpanRecord[int], detail: pb.Detail) -> N
             case "annotations":
                 target.annotations = [
                     model.Annotation(
-                        note.name, note.timestamp, _values(note.attributes), note.withheld
+                        note.name, note.timestamp, _values(note.attributes) or None, note.withheld
                     )
-                    for note in value[:]
+                    for note in _each(value)
                 ]
             case "content":
                 target.content = [model.Content(item.kind, _value(item.value)) for item in value]
@@ -185,7 +200,7 @@ def decode_report(report: pb.Report) -> model.Report:
         report.errors,
         [
             model.Loss(loss.outcome, loss.stage, loss.reason, loss.count, loss.spans)
-            for loss in report.losses
+            for loss in report.losses[:MAX_ITEMS]
         ],
         model.Compactions(compactions.count, compactions.saved_tokens, compactions.removed_messages)
         if report.HasField("compactions")

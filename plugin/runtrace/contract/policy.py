@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from runtrace.contract import metadata
-from runtrace.contract.content import CODE, FREE_TEXT, free_text_in
+from runtrace.contract.content import is_code, FREE_TEXT, free_text_in
 from runtrace.contract.limits import MAX_ITEMS, MAX_NAME_CHARS
 from runtrace.contract.masking import Redact, masked, redactor
 from runtrace.contract.metadata import Form, Metadata
@@ -163,16 +163,6 @@ def _text(value: object) -> str | None:
     return value[:MAX_NAME_CHARS] if isinstance(value, str) else None
 
 
-def _code(value: object) -> str | None:
-    return value if isinstance(value, str) and CODE.fullmatch(value) else None
-
-
-def _codes(values: object) -> list[str] | None:
-    if isinstance(values, list) and len(values) <= MAX_ITEMS and all(map(_code, values)):
-        return values
-    return None
-
-
 def _number(value: object, kind: Any) -> Any:
     """As leniently as a run's own fields are read: 7.0 and "7" are 7."""
     try:
@@ -204,7 +194,7 @@ _IN_FORM: dict[Form, Callable[[object], object]] = {
     "label": _text,
     "id": _text,
     "implied": _text,
-    "code": _code,
+    "code": lambda value: value if is_code(value) else None,
     "count": _count,
     "number": lambda value: _number(value, float),
     "flag": lambda value: value if isinstance(value, bool) else None,

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from runtrace.contract.limits import MAX_NAME_CHARS, MAX_REQUEST_RUNS, MAX_RUN_SPANS
+from runtrace.contract.limits import MAX_NAME_CHARS, MAX_REQUEST_RUNS, MAX_RUN_SPANS, MAX_VALUES
 
 TOO_MANY_RUNS = f"a request may hold at most {MAX_REQUEST_RUNS:,} runs"
+TOO_MANY_VALUES = f"a request may hold at most {MAX_VALUES:,} values"
 TOO_MANY_SPANS = f"a run may have at most {MAX_RUN_SPANS:,} spans"
 
 

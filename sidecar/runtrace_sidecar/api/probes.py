@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import anyio.to_thread
+from anyio import CapacityLimiter
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
@@ -23,14 +25,17 @@ def probes_app(
     registry.register(collector)
     ProcessCollector(registry=registry)
 
-    def metrics(request: Request) -> Response:
+    one_at_a_time = CapacityLimiter(1)
+
+    async def metrics(request: Request) -> Response:
         try:
             if local:
                 check_host(request.headers.get("host"))
         except Forbidden as refusal:
             return refusal_response(refusal)
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(registry), headers={"content-type": content_type})
+        body = await anyio.to_thread.run_sync(encode, registry, limiter=one_at_a_time)
+        return Response(body, headers={"content-type": content_type})
 
     async def alive(request: Request) -> Response:
         return PlainTextResponse("ok\n") if is_alive() else PlainTextResponse("stuck\n", 500)

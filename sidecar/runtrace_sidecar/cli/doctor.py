@@ -98,7 +98,8 @@ def _check_disk(settings: Settings) -> str:
         raise UserError(f"cannot write to {folder}; choose another --data-dir")
     used = 0
     if journal.exists():
-        files.check(journal)
+        if damage := files.find_damage(journal):
+            raise UserError(f"the journal is damaged ({damage}); the next start salvages it")
         used = journal.stat().st_size
     room = (shutil.disk_usage(existing).free + used) // MIB
     if room < settings.max_disk // MIB:

@@ -3,16 +3,19 @@
 import gc
 import logging
 import os
+import resource
 import signal
 import sys
 
 from runtrace import __version__
-from runtrace.contract.limits import MIB
 from runtrace.contract.logs import logger
+from runtrace_sidecar import allocator
 from runtrace_sidecar.cli.terminal import plain
 from runtrace_sidecar.exporter.backend import Backend, read_backend
 from runtrace_sidecar.server import Sidecar
 from runtrace_sidecar.settings import Settings
+
+_FILES = 8192
 
 
 def serve_until_signalled(settings: Settings) -> None:
@@ -21,18 +24,24 @@ def serve_until_signalled(settings: Settings) -> None:
     # Blocked in every thread: a handler would not wake this one if another got the signal.
     stops = {signal.SIGTERM, signal.SIGINT}
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+    _raise_file_limit()
+    allocator.keep_buffers_for_reuse()
     backend = read_backend(os.environ, settings.headers_file)
     with Sidecar(settings, backend) as sidecar:
         # A batch makes many short-lived objects and no cycles; collecting among them is waste.
         gc.freeze()
         gc.set_threshold(20_000)
-        # Freeing one large block makes glibc keep buffers up to that size for reuse. Otherwise
-        # each request's pages go back to the kernel and are faulted in again.
-        bytes(4 * MIB)
         print(_banner(sidecar, settings, backend), flush=True)
         signal.sigwait(stops)
     pending = sidecar.journal.counters.held("pending").runs
     print(f"stopped; {pending} pending run(s) stay in the journal", file=sys.stderr)
+
+
+def _raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < _FILES:
+        wanted = _FILES if hard == resource.RLIM_INFINITY else min(_FILES, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _banner(sidecar: Sidecar, settings: Settings, backend: Backend | None) -> str:

@@ -42,11 +42,10 @@ class Ingest:
         journal: Journal,
         policy: Policy,
         *,
-        embedded: bool,
         spool: SpoolFolders | None = None,
     ) -> None:
         self.policy = policy
-        self.writer = Writer(journal, embedded=embedded)
+        self.writer = Writer(journal)
         self.plugins = Plugins()
         self.silence = SilenceWatch(journal.open_runs.instances())
         self.refused_requests = Counter({each.reason: 0 for each in Refused.__subclasses__()})
@@ -67,20 +66,21 @@ class Ingest:
         return answer
 
     def is_alive(self) -> bool:
-        return self._thread.is_alive()
+        return self._thread.is_alive() and not self._journal.database.is_damaged
 
     def close(self) -> None:
         self._queue.put(None)
         self._thread.join()
 
     def _run(self) -> None:
-        while self._take_group(self._queue.get()):
+        while self._take_group():
             pass
 
-    def _take_group(self, submitted: _Submitted | None) -> bool:
+    def _take_group(self) -> bool:
         """False once the queue is closed."""
         group: list[_Ready] = []
         uncommitted, room = Uncommitted(), self._journal.budget.group
+        submitted = self._queue.get()
         with self.writer.turn:
             while submitted:
                 try:

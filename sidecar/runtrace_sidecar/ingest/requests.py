@@ -4,8 +4,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from runtrace.contract import from_json, from_protobuf, value_counts
+from runtrace.contract.limits import MIB
 from runtrace.contract.model import Report, RunTrace
 from runtrace.contract.refusals import BadRecord
+
+HUGE_BYTES = 4 * MIB
+
+
+class Encoding(NamedTuple):
+    decode: Callable[[Any], RunTrace[int]]
+    count_values: Callable[[Any], int]
+
+
+JSON = Encoding(from_json.decode_run, value_counts.in_json)
+PROTOBUF = Encoding(from_protobuf.decode_run, value_counts.in_protobuf)
 
 
 class Request(NamedTuple):
@@ -14,7 +27,7 @@ class Request(NamedTuple):
     report: Report | None
     split: Callable[[], Sequence[Any]]
     """Gives the encoded records."""
-    decode: Callable[[Any], RunTrace[int]]
+    encoding: Encoding
     spool: str | None = None
     """The name of the sender's folder in the spool."""
     is_swept: bool = False

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from runtrace.contract.labels import label
 from runtrace.contract.model import Report
 
+_MAX_HOSTS = 100_000
+
 
 @dataclass
 class Silence:
@@ -25,7 +27,8 @@ class SilenceWatch:
 
     def expect(self, instance: str, *, is_live: bool) -> None:
         """The host has an open run."""
-        if is_live or instance not in self._silences:
+        is_known = instance in self._silences
+        if is_live if is_known else len(self._silences) < _MAX_HOSTS:
             self._silences[instance] = Silence()
 
     def hear(self, report: Report) -> None:

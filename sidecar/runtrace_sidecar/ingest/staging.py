@@ -2,15 +2,18 @@
 
 import traceback
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from runtrace.contract.limits import MIB
+from runtrace.contract.limits import MAX_VALUES, MIB
 from runtrace.contract.logs import ThrottledLog
 from runtrace.contract.model import Part
 from runtrace.contract.policy import Policy
-from runtrace.contract.refusals import BadRecord, TooLarge
-from runtrace_sidecar.ingest.requests import Request, Verdict
+from runtrace.contract.refusals import TOO_MANY_VALUES, BadRecord, TooLarge
+from runtrace.contract.value_counts import FEW_ENOUGH_BYTES
+from runtrace_sidecar import allocator
+from runtrace_sidecar.ingest.requests import HUGE_BYTES, Encoding, Request, Verdict
 from runtrace_sidecar.journal import pauses
 from runtrace_sidecar.journal.counters import Amount
 from runtrace_sidecar.journal.entries import Entry, index_row, pack
@@ -65,6 +68,7 @@ class Staged:
     def take_request(self, request: Request, policy: Policy, group: Uncommitted) -> None:
         """Raises Refused. Otherwise `group` then knows of what was accepted."""
         segments = self._process(request, policy)
+        self._release_memory_if_huge()
         run_ids = [segment.run.run_id for segment in segments.values()]
         self.first_run_id = run_ids[0] if run_ids else ""
         known = Uncommitted(self._journal.history.find_runs(run_ids) | group.runs, set(group.parts))
@@ -93,10 +97,15 @@ class Staged:
     def _process(self, request: Request, policy: Policy) -> dict[int, Segment]:
         records, segments = request.split(), {}
         self.held_bytes = sum(map(len, records)) + _RECORD_OVERHEAD * len(records)
+        self._release_memory_if_huge()
+        too_large = _with_too_many_values(records, request.encoding)
         for index, encoded in enumerate(records):
+            if index in too_large:
+                self._reject(index, BadRecord("", TOO_MANY_VALUES, "too_large"), _UNREADABLE)
+                continue
             record = None
             try:
-                record = request.decode(encoded)
+                record = request.encoding.decode(encoded)
                 segments[index] = screen(normalise(record), policy)
             except Exception as error:
                 refusal = error if isinstance(error, BadRecord) else _as_refusal(error)
@@ -108,6 +117,10 @@ class Staged:
                     amount = Amount(1, 1 + len(record.spans or ()))
                 self._reject(index, refusal, amount)
         return segments
+
+    def _release_memory_if_huge(self) -> None:
+        if self.held_bytes > HUGE_BYTES:
+            allocator.release_free_memory()
 
     def _reject(self, index: int, refusal: BadRecord, amount: Amount) -> None:
         refusal.__context__ = None  # It would keep the record alive.
@@ -181,6 +194,19 @@ class Staged:
     def _too_large(self) -> TooLarge:
         limit = self._max_bytes / MIB
         return TooLarge(f"over {limit:g} MiB as OTLP, the most that the journal takes at once")
+
+
+def _with_too_many_values(records: Sequence[Any], encoding: Encoding) -> set[int]:
+    """The positions of those that have alone. Raises TooLarge if the others have together."""
+    if sum(map(len, records)) <= FEW_ENOUGH_BYTES:
+        return set()
+    found, total = set(), 0
+    for index, count in enumerate(map(encoding.count_values, records)):
+        if count > MAX_VALUES:
+            found.add(index)
+        elif (total := total + count) > MAX_VALUES:
+            raise TooLarge(TOO_MANY_VALUES)
+    return found
 
 
 def amount_of(segment: Segment) -> Amount:

@@ -1,7 +1,7 @@
 """Takes in the runs that hosts left in the spool. contract/spool.py has the rules."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,12 +10,12 @@ from google.protobuf.message import DecodeError
 from runtrace.contract import from_json, from_protobuf, spool
 from runtrace.contract.limits import BATCH_BYTES, BATCH_RUNS
 from runtrace.contract.logs import ThrottledLog
-from runtrace.contract.model import JsonForm, Loss, Report, RunTrace
+from runtrace.contract.model import JsonForm, Loss, Report
 from runtrace.contract.refusals import BadRecord, TooLarge
 from runtrace.contract.spool import SpoolFile
 from runtrace.v1 import runtrace_pb2 as pb
 from runtrace_sidecar.ingest.pipeline import Ingest
-from runtrace_sidecar.ingest.requests import Request
+from runtrace_sidecar.ingest.requests import JSON, PROTOBUF, Encoding, Request
 from runtrace_sidecar.ingest.spool_folders import SUFFIXES, SpoolFolders
 from runtrace_sidecar.ingest.staging import amount_of
 from runtrace_sidecar.journal.counters import Amount
@@ -34,7 +34,7 @@ class _Header(JsonForm):
 class _Found(NamedTuple):
     header: _Header
     records: Sequence[Any]
-    decode: Callable[[Any], RunTrace[int]]
+    encoding: Encoding
 
 
 class Sweeper:
@@ -120,7 +120,7 @@ class Sweeper:
             batch_id,
             report,
             lambda: found.records,
-            found.decode,
+            found.encoding,
             is_swept=True,
         )
         self._ingest.submit(request).result()
@@ -129,19 +129,19 @@ class Sweeper:
 def _read(whole: bytes) -> _Found:
     envelope = pb.ExportEnvelope.FromString(whole)
     report = from_protobuf.decode_report(envelope.report) if envelope.HasField("report") else None
-    return _Found(_Header(envelope.service, report), envelope.runs[:], from_protobuf.decode_run)
+    return _Found(_Header(envelope.service, report), envelope.runs[:], PROTOBUF)
 
 
 def _read_json(whole: bytes) -> _Found:
     first, *lines = from_json.replace_unpaired_surrogates(whole).split(b"\n")
     header = msgspec.json.decode(first or b"{}", type=_Header)
-    return _Found(header, list(filter(None, lines)), from_json.decode_run)
+    return _Found(header, list(filter(None, lines)), JSON)
 
 
 def _amounts(found: _Found) -> Iterator[Amount]:
     for record in found.records:
         try:
-            yield amount_of(normalise(found.decode(record)))
+            yield amount_of(normalise(found.encoding.decode(record)))
         except BadRecord:
             yield _ONE_RUN
 

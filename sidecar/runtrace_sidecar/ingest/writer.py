@@ -12,17 +12,15 @@ from contextlib import contextmanager
 from runtrace_sidecar.ingest.staging import Staged
 from runtrace_sidecar.journal.journal import Journal
 from runtrace_sidecar.journal.ledger import Ledger
-from runtrace_sidecar.journal.schema import State
 from runtrace_sidecar.metrics.totals import Increment, Totals, encode_increments
 from runtrace_sidecar.otlp.resource import Resources
 
 
 class Writer:
-    def __init__(self, journal: Journal, *, embedded: bool) -> None:
+    def __init__(self, journal: Journal) -> None:
         self.turn = threading.Lock()
         self.totals = Totals(journal.totals_log.read())
         self._journal = journal
-        self._state: State = "local" if embedded else "pending"
         self._resources = Resources()
         with journal.database.counting() as ledger:
             ledger.service(self._resources.default_service)
@@ -38,7 +36,7 @@ class Writer:
         """What the block writes or counts is part of the commit. Raises Unavailable."""
         now = time.time()
         increments = [Increment.of(each.tally, now) for each in staged if each.changes.chunks]
-        with self._journal.commit([each.changes for each in staged], self._state) as ledger:
+        with self._journal.commit([each.changes for each in staged]) as ledger:
             if increments:
                 encoded = encode_increments(increments)
                 self._journal.totals_log.append(encoded, self.totals.encode_snapshot)

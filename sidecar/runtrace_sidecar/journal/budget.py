@@ -9,7 +9,7 @@ ROW_OVERHEAD = 110
 class Budget:
     def __init__(self, max_disk: int) -> None:
         self.max_disk = max_disk
-        self.request = min(max_disk // 8, 128 * MIB)
+        self.request = min(max_disk // 8, 64 * MIB)
         """The most that one request may add, before compression."""
         self.group = min(self.request // 4, 4 * MIB)
         """Past this, no further request joins a commit."""

@@ -71,7 +71,7 @@ class Counters:
             self._count(Key("held", "bytes", state=state)),
         )
 
-    def of_service(self, name: str, service: str) -> int:
+    def named(self, name: str, service: str = "") -> int:
         return self._count(Key(name, service=service))
 
     def services(self) -> list[str]:

@@ -8,6 +8,7 @@ Invariants:
 
 import sqlite3
 import threading
+import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,6 +20,8 @@ from runtrace_sidecar.journal import files
 from runtrace_sidecar.journal.budget import Budget
 from runtrace_sidecar.journal.ledger import Ledger
 
+_SECONDS_BETWEEN_WAITS = 5
+
 
 class Statement(NamedTuple):
     sql: str
@@ -26,15 +29,19 @@ class Statement(NamedTuple):
 
 
 class Database:
-    def __init__(self, path: Path, budget: Budget) -> None:
+    def __init__(self, path: Path, connection: sqlite3.Connection, budget: Budget) -> None:
         self.path = path
-        self.connection = files.open_for_writing(path, budget)
+        self.connection = connection
         self.ledger = Ledger(self.connection, budget.remembered)
         self.problem: str | None = None
         """Why the last write failed, until one succeeds."""
+        self.is_damaged = False
+        """A restart will salvage it."""
         self.unsaved: dict[Hashable, Statement] = {}
         """Changes that ride with the next commit. Add to it inside `counting`."""
         self.max_log_bytes = 2 * budget.checkpoint
+        self._log_room = budget.max_disk - budget.capacity - budget.request
+        self._next_wait_at = 0.0
         self._wal = Path(f"{path}-wal")
         self._log = ThrottledLog()
         self._lock = threading.RLock()
@@ -45,7 +52,7 @@ class Database:
             self.connection.close()
 
     def file_bytes(self) -> int:
-        return sum(file.stat().st_size for file in self.path.parent.glob(f"{self.path.name}*"))
+        return sum(_size(Path(f"{self.path}{suffix}")) for suffix in ("", "-wal", "-shm"))
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
@@ -94,16 +101,26 @@ class Database:
 
     def _begin(self, fsync: bool) -> None:
         db = self.connection
-        # A reader can keep the automatic checkpoint from emptying the log; this one waits.
-        with suppress(FileNotFoundError):
-            if self._wal.stat().st_size > self.max_log_bytes:
-                db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        if (log_bytes := _size(self._wal)) > self.max_log_bytes:
+            self._empty_log(log_bytes)
         db.execute(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
         db.execute("BEGIN IMMEDIATE")
         for statement in self.unsaved.values():
             db.execute(statement.sql, statement.parameters)
 
+    def _empty_log(self, log_bytes: int) -> None:
+        """A reader keeps the log from emptying. Ours are soon done, but a backup may not be."""
+        is_full = log_bytes > self._log_room
+        if time.monotonic() >= self._next_wait_at:
+            [(is_busy, _, _)] = self.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            if not is_busy:
+                return
+            self._next_wait_at = time.monotonic() + (1 if is_full else _SECONDS_BETWEEN_WAITS)
+        if is_full:
+            raise sqlite3.OperationalError("another program has long been reading it")
+
     def _disk_failed(self, error: Exception) -> Unavailable:
+        self.is_damaged |= files.is_damage(error)
         self.problem = f"cannot write the journal: {error}"
         with suppress(sqlite3.Error):  # On a full disk, the log's own room may do for a retry.
             self.connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
@@ -113,3 +130,10 @@ class Database:
             f"free or repair the disk that holds {self.path.parent}",
         )
         return Unavailable(self.problem)
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0

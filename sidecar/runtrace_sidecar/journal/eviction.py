@@ -4,7 +4,6 @@ Delivered history goes first, then failed runs, which is counted. Pending runs n
 """
 
 import shutil
-import sqlite3
 from contextlib import suppress
 
 from runtrace.contract.logs import ThrottledLog
@@ -31,7 +30,7 @@ class Eviction:
         budget, database = self._budget, self._database
         goal = budget.capacity - size
         # Checked first, so that nothing is evicted for a request that is refused anyway.
-        if database.ledger.published.held("pending").size > goal or not self._evict(goal):
+        if database.ledger.published.held("pending").size > goal or not self.evict(goal):
             self._log.warn(
                 "full",
                 "the journal is full of runs that the backend has not confirmed. New runs are "
@@ -42,21 +41,12 @@ class Eviction:
         free = shutil.disk_usage(database.path).free
         if free < budget.max_disk:
             budget = Budget(min(free + database.file_bytes(), budget.max_disk))
-            self._evict(budget.capacity - size, keep_failed=True)
+            self.evict(budget.capacity - size, keep_failed=True)
         database.max_log_bytes = 2 * budget.checkpoint
 
-    def shrink(self) -> None:
-        """Fit a journal that was written under a higher --max-disk."""
-        if self._database.path.stat().st_size <= self._budget.capacity * 1.05:
-            return
-        with suppress(Unavailable, sqlite3.Error):
-            with self._database.transaction():
-                self._evict(self._budget.capacity)
-            self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
-
-    def _evict(self, goal: int, *, keep_failed: bool = False) -> bool:
+    def evict(self, goal: int, *, keep_failed: bool = False) -> bool:
         """Delete the oldest until at most `goal` bytes are used."""
-        while self._used_bytes() > goal:
+        while self.used_bytes() > goal:
             victim = self._oldest(*_DELIVERED)
             if not (victim or keep_failed):
                 victim = self._oldest("failed")
@@ -65,7 +55,7 @@ class Eviction:
             self._evict_chunk(victim)
         return True
 
-    def _used_bytes(self) -> int:
+    def used_bytes(self) -> int:
         [(pages,)] = self._db.execute("PRAGMA page_count")
         [(free,)] = self._db.execute("PRAGMA freelist_count")
         return int(pages - free) * PAGE_SIZE

@@ -1,14 +1,18 @@
-"""Opens the journal's file. One that we cannot vouch for is left as it is."""
+"""Opens and checks the journal's file."""
 
 import fcntl
+import os
 import sqlite3
+from contextlib import closing
 from pathlib import Path
 from typing import IO
 
 from runtrace_sidecar.errors import UserError
-from runtrace_sidecar.journal import migrations
 from runtrace_sidecar.journal.budget import Budget
 from runtrace_sidecar.journal.schema import APPLICATION_ID, FORMAT_VERSION, PAGE_SIZE, TABLES
+
+# How long a commit waits for another connection, such as a backup's.
+_BUSY_SECONDS = 0.25
 
 
 def lock_folder(folder: Path) -> IO[bytes]:
@@ -34,55 +38,74 @@ def open_for_reading(path: Path) -> sqlite3.Connection:
     return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
 
 
-def open_for_writing(path: Path, budget: Budget) -> sqlite3.Connection:
-    """Open the journal, creating or migrating it if need be."""
-    try:
-        path.touch(mode=0o600)
-        is_new = not check(path)
-        db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        db.executescript(
-            f"PRAGMA page_size = {PAGE_SIZE}; PRAGMA journal_mode = WAL;"
-            "PRAGMA secure_delete = OFF; PRAGMA cache_size = -2048; PRAGMA temp_store = MEMORY;"
-            # On macOS a plain fsync leaves the data in the drive's cache. Others ignore this.
-            "PRAGMA fullfsync = ON;"
-            f"PRAGMA wal_autocheckpoint = {budget.checkpoint // PAGE_SIZE};"
-            f"PRAGMA journal_size_limit = {2 * budget.checkpoint};"
-        )
-        if is_new:
-            db.executescript(
-                f"BEGIN; PRAGMA application_id = {APPLICATION_ID};"
-                f"PRAGMA user_version = {FORMAT_VERSION}; {TABLES} COMMIT;"
-            )
-        migrations.migrate(db)
-    except (OSError, sqlite3.Error) as error:
-        raise UserError(f"cannot write the journal {path}: {error}") from None
+def connect(path: Path, budget: Budget) -> sqlite3.Connection:
+    path.touch(mode=0o600)
+    db = sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    db.executescript(
+        f"PRAGMA page_size = {PAGE_SIZE}; PRAGMA auto_vacuum = INCREMENTAL;"
+        "PRAGMA journal_mode = WAL; PRAGMA secure_delete = OFF;"
+        "PRAGMA cache_size = -2048; PRAGMA temp_store = MEMORY;"
+        # On macOS a plain fsync leaves the data in the drive's cache. Others ignore this.
+        "PRAGMA fullfsync = ON;"
+        f"PRAGMA wal_autocheckpoint = {budget.checkpoint // PAGE_SIZE};"
+        f"PRAGMA journal_size_limit = {2 * budget.checkpoint};"
+    )
     return db
 
 
-def check(path: Path) -> bool:
-    """Whether the file holds a journal yet. Raises if it holds anything but a sound one of ours."""
-    kept = "The file is untouched: move it aside, or choose another --data-dir"
-    db = open_for_reading(path)
-    try:
-        [(application, version, tables)] = db.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master)"
-            " FROM pragma_application_id, pragma_user_version"
+def create_if_empty(db: sqlite3.Connection) -> None:
+    if not db.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall():
+        db.executescript(
+            f"BEGIN; PRAGMA application_id = {APPLICATION_ID};"
+            f"PRAGMA user_version = {FORMAT_VERSION}; {TABLES} COMMIT;"
         )
-        if not (application or tables):
-            return False
-        if application != APPLICATION_ID:
-            raise UserError(f"{path} is not a runtrace journal. {kept}")
-        if version > FORMAT_VERSION:
-            raise UserError(
-                f"{path} has journal format {version}, and this release reads up to "
-                f"{FORMAT_VERSION}. The file is untouched: upgrade runtrace"
-            )
-        if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-            raise sqlite3.DatabaseError("it fails SQLite's integrity check")
-    except sqlite3.OperationalError as error:
-        raise UserError(f"cannot open the journal {path}: {error}") from None
-    except sqlite3.DatabaseError as error:
-        raise UserError(f"the journal {path} is damaged ({error}). {kept}") from None
+
+
+def replace_durably(source: Path, target: Path) -> None:
+    _fsync(source)
+    source.replace(target)
+    _fsync(target.parent)
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
     finally:
-        db.close()
-    return True
+        os.close(descriptor)
+
+
+def is_damage(error: Exception) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+def find_damage(path: Path) -> str | None:
+    """What is wrong with the file, if anything. Raises UserError if it is not ours to open."""
+    try:
+        with closing(open_for_reading(path)) as db:
+            _check_format(db, path)
+            is_sound = db.execute("PRAGMA quick_check(1)").fetchone() == ("ok",)
+    except sqlite3.Error as error:
+        if is_damage(error):
+            return str(error)
+        raise UserError(f"cannot open the journal {path}: {error}") from None
+    except UnicodeDecodeError:
+        is_sound = False
+    return None if is_sound else "it fails SQLite's integrity check"
+
+
+def _check_format(db: sqlite3.Connection, path: Path) -> None:
+    [(application,)] = db.execute("PRAGMA application_id")
+    [(version,)] = db.execute("PRAGMA user_version")
+    if application != APPLICATION_ID:
+        if application or db.execute("SELECT 1 FROM sqlite_master").fetchall():
+            raise UserError(
+                f"{path} is not a runtrace journal. "
+                "The file is untouched: move it aside, or choose another --data-dir"
+            )
+    elif version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has journal format {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. The file is untouched: upgrade runtrace"
+        )

@@ -3,12 +3,14 @@
 Invariant: `commit` returns only after fsync, and stores all of its changes or none.
 """
 
+import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runtrace_sidecar.journal import files, pauses, schema
+from runtrace_sidecar.errors import UserError
+from runtrace_sidecar.journal import files, migrations, pauses, schema, shrinking
 from runtrace_sidecar.journal.budget import Budget, room_for_blob
 from runtrace_sidecar.journal.counters import Counters
 from runtrace_sidecar.journal.database import Database
@@ -19,6 +21,7 @@ from runtrace_sidecar.journal.history import History
 from runtrace_sidecar.journal.ledger import Ledger
 from runtrace_sidecar.journal.open_runs import OpenRow, OpenRuns
 from runtrace_sidecar.journal.pauses import Resumption
+from runtrace_sidecar.journal.salvage import salvage_if_damaged
 from runtrace_sidecar.journal.schema import State
 from runtrace_sidecar.journal.totals_log import TotalsLog
 
@@ -39,12 +42,13 @@ class Changes:
 
 
 class Journal:
-    def __init__(self, folder: Path, max_disk: int) -> None:
+    def __init__(self, folder: Path, max_disk: int, *, embedded: bool = False) -> None:
         self.path = folder / schema.FILE_NAME
         self.budget = budget = Budget(max_disk)
+        self._new_state: State = "local" if embedded else "pending"
         with ExitStack() as opened:
             opened.enter_context(files.lock_folder(folder))
-            self.database = database = Database(self.path, budget)
+            self.database = database = Database(self.path, self._open(), budget)
             opened.callback(database.close)
             [(self.id,)] = database.connection.execute("SELECT id FROM identity")
             self.history = History(database)
@@ -52,8 +56,20 @@ class Journal:
             self.open_runs = OpenRuns(database, budget.remembered)
             self.totals_log = TotalsLog(database, budget.totals_log)
             self._eviction = Eviction(database, budget)
-            self._eviction.shrink()
             self._opened = opened.pop_all()
+
+    def _open(self) -> sqlite3.Connection:
+        try:
+            salvage_if_damaged(self.path, self.budget, self._new_state)
+            db = files.connect(self.path, self.budget)
+            files.create_if_empty(db)
+            migrations.migrate(db)
+            if shrinking.is_too_large(self.path, self.budget):
+                shrinking.shrink(db, self.path, self.budget)
+                db = files.connect(self.path, self.budget)
+        except (OSError, sqlite3.Error) as error:
+            raise UserError(f"cannot write the journal {self.path}: {error}") from None
+        return db
 
     def close(self) -> None:
         self._opened.close()
@@ -63,7 +79,7 @@ class Journal:
         return self.database.ledger.published
 
     @contextmanager
-    def commit(self, changes: list[Changes], state: State) -> Iterator[Ledger]:
+    def commit(self, changes: list[Changes]) -> Iterator[Ledger]:
         """What the block writes or counts is part of the commit. Raises Unavailable."""
         with self.database.transaction() as ledger:
             first = seq = self.history.next_seq()
@@ -71,7 +87,7 @@ class Journal:
                 self._eviction.make_room(size)
             for each in changes:
                 for chunk in each.chunks:
-                    self.history.append(chunk, seq, state)
+                    self.history.append(chunk, seq, self._new_state)
                     seq += len(chunk.entries)
                 if each.open_rows:
                     self.open_runs.keep_latest(each.open_rows)

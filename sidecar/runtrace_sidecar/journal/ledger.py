@@ -80,6 +80,10 @@ class Ledger:
             self._add(Key("lost_with_host", service=service), runs)
             self._draft[Key("last_host_loss", service=service)] = time.time()
 
+    def note_damage(self, unreadable_runs: int) -> None:
+        self._add(Key("unreadable"), unreadable_runs)
+        self._draft[Key("last_damage")] = time.time()
+
     def advance(self, count: int, *source: str) -> int:
         """How far a client's cumulative count has risen since it was last seen."""
         if not count:

@@ -13,10 +13,11 @@ from msgspec.structs import replace
 from runtrace.contract.labels import label
 from runtrace.contract.limits import MAX_FIELD_CHARS
 from runtrace.contract.model import Part
-from runtrace_sidecar.journal.chunks import compress, decompress
+from runtrace_sidecar.journal.chunks import Damaged, compress, decompress
 from runtrace_sidecar.journal.database import Database
 from runtrace_sidecar.otlp import mapping
 from runtrace_sidecar.processors.lost_hosts import LostSpans
+from runtrace_sidecar.processors.normalise import SLOT_NAME
 from runtrace_sidecar.spans import Segment, Span
 
 
@@ -67,7 +68,7 @@ _KEEP_LATEST = f"""
 def open_row(service: str, segment: Segment, part: Part) -> OpenRow:
     run, own = segment.run, segment.run.span
     span = _current_span(segment.open_spans or [])
-    name = span and mapping.span_name(mapping.SPAN_KIND, span.kind or "", span.name or "")
+    name = span and _name(span, segment.open_spans or [])
     return OpenRow(
         run_id=run.run_id,
         number=part.number,
@@ -94,6 +95,12 @@ def _current_span(open_spans: list[Span]) -> Span | None:
     return min(innermost, key=lambda span: span.started_at, default=None)
 
 
+def _name(span: Span, open_spans: list[Span]) -> str:
+    if span.name == SLOT_NAME:  # The host knows it as the span above.
+        span = next((each for each in open_spans if each.span_id == span.parent_id), span)
+    return mapping.span_name(mapping.SPAN_KIND, span.kind or "", span.name or "")
+
+
 def read_segment(stored: bytes) -> Segment:
     return msgspec.json.decode(decompress(stored), type=Segment)
 
@@ -112,11 +119,14 @@ class OpenRuns:
 
     def of_instance(self, instance: str, max_runs: int, max_bytes: int) -> list[OpenRun]:
         found = []
-        query = "SELECT service, segment FROM open_runs WHERE instance = ? LIMIT ?"
+        query = "SELECT id, service, segment FROM open_runs WHERE instance = ? LIMIT ?"
         with self._database.reading() as db:
             rows = db.execute(query, (instance, max_runs))
-            for service, stored in rows:
-                found.append(OpenRun(service, read_segment(stored)))
+            for row_id, service, stored in rows:
+                try:
+                    found.append(OpenRun(service, read_segment(stored)))
+                except Damaged:  # It must not keep the others open for ever.
+                    db.execute("DELETE FROM open_runs WHERE id = ?", (row_id,))
                 if (max_bytes := max_bytes - len(stored)) < 0:
                     break
             rows.close()

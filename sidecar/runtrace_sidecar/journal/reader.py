@@ -2,10 +2,11 @@
 
 import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
+from runtrace.contract.framing import cut_within
 from runtrace.contract.limits import MIB
 from runtrace_sidecar.journal import files
 from runtrace_sidecar.journal.chunks import Payload, read_chunk
@@ -21,6 +22,8 @@ from runtrace_sidecar.journal.pauses import IS_WAITING
 from runtrace_sidecar.spans import Segment
 
 MAX_TREE_BYTES = 16 * MIB
+LARGE_TREE_BYTES = 4 * MIB
+_FREELY = nullcontext()
 FIRST_OPEN_SEQ = 2**61
 """Open runs are numbered from here, so that they come before all others in a list."""
 
@@ -120,8 +123,13 @@ class Reader:
                 found += [StoredRun(*row) for row in db.execute(f"{query} LIMIT :limit", values)]
         return found
 
-    def tree(self, run_id: str) -> StoredTree | None:
-        """A run, and every run of its trace with its spans. A trace id gives its first run."""
+    def tree(
+        self, run_id: str, if_large: AbstractContextManager[object] = _FREELY
+    ) -> StoredTree | None:
+        """A run, and every run of its trace with its spans. A trace id gives its first run.
+
+        Large spans are read within `if_large`.
+        """
         with self._snapshot() as db:
             named = _runs_where(db, "run_id = ?", run_id)
             # A scan: an index on trace ids would cost every write more than it saves here.
@@ -130,12 +138,15 @@ class Reader:
                 return None
             run = named[0] if named else min(runs, key=lambda each: each.started_at)
             located, truncated = _entries_that_fit(db, run, runs)
+            is_large = sum(each.length for each in located) > LARGE_TREE_BYTES
+            with if_large if is_large else _FREELY:
+                entries = list(_with_spans(db, sorted(located)))
             shown = {each.run_id for each in located if each.ends_run}
             query = f"SELECT segment FROM {_STILL_OPEN} AND trace_id = ?"
             return StoredTree(
                 run,
                 [each for each in runs if each.run_id in shown or each.ended_at is None],
-                list(_with_spans(db, sorted(located))),
+                entries,
                 [read_segment(stored) for (stored,) in db.execute(query, (run.trace_id,))],
                 truncated,
             )
@@ -188,7 +199,7 @@ def _entries_that_fit(
     for count, each in enumerate(entries):
         if (room := room - each.length) < 0 and count:
             return entries[:count], True
-    return entries, False
+    return entries, room < 0
 
 
 def _with_spans(db: sqlite3.Connection, in_order: list[_Located]) -> Iterator[StoredEntry]:
@@ -201,4 +212,6 @@ def _with_spans(db: sqlite3.Connection, in_order: list[_Located]) -> Iterator[St
             end = delivery.id + delivery.entries
             for seq, length, _ in db.execute(ENTRY_LENGTHS, (delivery.id, end)):
                 starts[seq], start = start, start + length
-        yield StoredEntry(entry.run_id, payload.cut(starts[entry.seq], entry.length))
+        start = starts[entry.seq]
+        length = min(entry.length, cut_within(payload.spans, start, MAX_TREE_BYTES) - start)
+        yield StoredEntry(entry.run_id, payload.cut(start, length))

@@ -58,10 +58,10 @@ CREATE TABLE IF NOT EXISTS lost_runs (
 -- The names by which a paused run can be resumed, and those that later runs have given.
 CREATE TABLE IF NOT EXISTS pauses (
     seq INTEGER NOT NULL, name TEXT NOT NULL, PRIMARY KEY (seq, name)
-) WITHOUT ROWID;
+);
 CREATE TABLE IF NOT EXISTS resumptions (
     name TEXT PRIMARY KEY, started_at INTEGER NOT NULL, seq INTEGER NOT NULL
-) WITHOUT ROWID;
+);
 CREATE INDEX IF NOT EXISTS resumptions_by_seq ON resumptions (seq);
 
 -- Sums, which outlive the spans: the ledger, and the metrics as a snapshot and its increments.

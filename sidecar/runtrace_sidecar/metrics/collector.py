@@ -131,6 +131,10 @@ class SidecarCollector(Collector):
             "The room for runs: --max-disk less what the write-ahead log may need.")
         yield gauge("journal_writable", "", database.problem is None,
             "0 from a failed write to the journal until one succeeds.")
+        yield gauge("last_journal_damage_timestamp_seconds", "", ledger.named("last_damage"),
+            "When a damaged journal was last kept aside and salvaged, or 0.")
+        yield counter("journal_unreadable_runs", "", ledger.named("unreadable"),
+            "Runs whose spans a salvage could not read. The pending ones also count as failed.")
 
     def _runs(self) -> Iterator[Metric]:
         totals = self._totals
@@ -252,4 +256,4 @@ class SidecarCollector(Collector):
 
 
 def _of_services(ledger: Counters, name: str) -> Samples:
-    return {(service,): ledger.of_service(name, service) for service in ledger.services()}
+    return {(service,): ledger.named(name, service) for service in ledger.services()}

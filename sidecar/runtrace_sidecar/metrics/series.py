@@ -13,7 +13,7 @@ from typing import Generic, Protocol, Self, TypeVar
 from msgspec import Struct
 
 from runtrace.contract.labels import IDLE_SECONDS, OVERFLOW, label
-from runtrace_sidecar.otlp.fragments import Memo
+from runtrace_sidecar.otlp.fragments import MANY_NAMES, Memo
 from runtrace_sidecar.processors.accounting import Labels
 
 Values = tuple[str, ...]
@@ -36,7 +36,7 @@ def all_overflow(values: Values) -> Values:
     return (values[0], *[OVERFLOW] * (len(values) - 1))
 
 
-_cleaned = Memo[Labels, Values](lambda labels: tuple(map(label, labels)))
+_cleaned = Memo[Labels, Values](lambda labels: tuple(map(label, labels)), MANY_NAMES)
 
 
 class Family(Generic[Cell]):

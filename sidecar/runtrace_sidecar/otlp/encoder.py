@@ -1,5 +1,6 @@
 """Encodes a segment's ended spans as entries of `ScopeSpans.spans`."""
 
+import io
 from collections.abc import Mapping
 
 from opentelemetry.proto.trace.v1 import trace_pb2 as otlp
@@ -18,6 +19,7 @@ from runtrace_sidecar.spans import Run, Segment, Span
 
 MAX_EVENTS = 1000
 _MAX_EVENT_BYTES = MIB
+_SPANS_AT_ONCE = 256
 _KNOWS_IF_REMOTE = otlp.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK
 _REMOTE = otlp.SPAN_FLAGS_CONTEXT_IS_REMOTE_MASK
 
@@ -52,18 +54,22 @@ def encode(segment: Segment, max_bytes: int) -> bytes:
     if run.tags:
         shared += b"".join([templates.tags[tag] for tag in run.tags.items()])
     flags = run.flags | _KNOWS_IF_REMOTE
-    encoded = b""
+    encoded = io.BytesIO()
     if segment.ends_run:
         remote = _REMOTE if run.span.parent_id and not run.parent_run_id else 0
         body = _run_body(run) + templates.flags[flags | remote]
-        encoded = fragments.spans(run.trace_id, [run.span], [body], shared)
-    if spans := segment.spans:
-        shared += templates.flags[flags]
-        bodies = _span_bodies(spans, max_bytes - len(shared) * len(spans), max_bytes)
-        encoded += fragments.spans(run.trace_id, spans, bodies, shared)
-    if len(encoded) > max_bytes:
-        raise _too_large(max_bytes)
-    return encoded
+        encoded.write(fragments.spans(run.trace_id, [run.span], [body], shared))
+    shared += templates.flags[flags]
+    # Some at a time, since what every span repeats can multiply a small record.
+    for start in range(0, len(segment.spans), _SPANS_AT_ONCE):
+        spans = segment.spans[start : start + _SPANS_AT_ONCE]
+        encoded.write(fragments.spans(run.trace_id, spans, _span_bodies(spans), shared))
+        if encoded.tell() > max_bytes:
+            break
+    if encoded.tell() > max_bytes:
+        message = f"over {max_bytes / MIB:g} MiB as OTLP, the most that the journal takes"
+        raise BadRecord("spans", message, "too_large")
+    return encoded.getvalue()
 
 
 def _run_body(run: Run) -> bytes:
@@ -84,7 +90,7 @@ def _run_body(run: Run) -> bytes:
     return body
 
 
-def _span_bodies(spans: list[Span], room: int, max_bytes: int) -> list[bytes]:
+def _span_bodies(spans: list[Span]) -> list[bytes]:
     bodies = []
     for span in spans:
         kind = span.kind
@@ -106,9 +112,6 @@ def _span_bodies(spans: list[Span], room: int, max_bytes: int) -> list[bytes]:
                 body += encoders[key](value)
         if span.annotations or span.cost or span.content or span.withheld:
             body += _detail(span)
-        # Checked as we go, since what every span repeats can multiply a small record.
-        if (room := room - len(body)) < 0:
-            raise _too_large(max_bytes)
         bodies.append(body)
     return bodies
 
@@ -117,11 +120,6 @@ def _addendum_body(span: Span) -> bytes:
     body = templates.addenda[span.kind, span.name, span.status, span.code]
     encode_usage = templates.call_usage if span.kind == "model" else templates.rolled_up_usage
     return body + encode_usage(span.usage) if span.usage else body
-
-
-def _too_large(max_bytes: int) -> BadRecord:
-    message = f"over {max_bytes / MIB:g} MiB as OTLP, the most that the journal takes"
-    return BadRecord("spans", message, "too_large")
 
 
 def _attributes(encoders: Mapping[str, Encoder], attributes: Attributes) -> bytes:

@@ -8,10 +8,15 @@ import struct
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
+from runtrace.contract.limits import MIB
 from runtrace_sidecar.spans import Span
 
 K = TypeVar("K")
 V = TypeVar("V")
+
+_ENTRY_BYTES = 200
+MANY_NAMES = 4 * MIB
+"""A `Memo` of this size holds some 10,000 names."""
 
 SPAN_NAME = b"\x2a"
 SPAN_ATTRIBUTE = b"\x4a"
@@ -20,16 +25,20 @@ EVENT_ATTRIBUTE = b"\x1a"
 
 
 class Memo(dict[K, V], Generic[K, V]):
-    """A bounded cache whose hit is a plain dict lookup."""
+    """A cache whose hit is a plain dict lookup. It empties itself at about `max_bytes`."""
 
-    def __init__(self, make: Callable[[K], V]) -> None:
+    def __init__(self, make: Callable[[K], V], max_bytes: int = 256 * 1024) -> None:
         self._make = make
+        self._max_bytes = self._room = max_bytes
 
     def __missing__(self, key: K) -> V:
         value = self._make(key)
-        if len(self) >= 16_384:
+        # A value is mostly its key again, and a character may take four bytes in each.
+        self._room -= _ENTRY_BYTES + (0 if type(key) is int else 4 * len(str(key)))
+        if self._room < 0:
             self.clear()
-        if type(key) is int or len(str(key)) <= 256:
+            self._room = self._max_bytes
+        else:
             self[key] = value
         return value
 

@@ -8,7 +8,7 @@ from opentelemetry.proto.trace.v1 import trace_pb2 as otlp
 from runtrace.contract.limits import MAX_FIELD_CHARS, MAX_NAME_CHARS
 from runtrace.contract.model import Usage
 from runtrace_sidecar.otlp import fragments, mapping, values
-from runtrace_sidecar.otlp.fragments import SPAN_ATTRIBUTE, SPAN_NAME, Memo
+from runtrace_sidecar.otlp.fragments import MANY_NAMES, SPAN_ATTRIBUTE, SPAN_NAME, Memo
 from runtrace_sidecar.otlp.mapping import RUN_KIND, SPAN_KIND
 from runtrace_sidecar.processors.accounting import SKILL_TOOL
 
@@ -81,10 +81,10 @@ def _addendum(key: tuple[str | None, str | None, str, str | None]) -> bytes:
 
 
 # By (kind, name, status, code) or, for model calls, (model, provider, status, code).
-runs = Memo[Any, bytes](lambda key: _template(RUN_KIND, *key))
-calls = Memo(_call)
+runs = Memo[Any, bytes](lambda key: _template(RUN_KIND, *key), MANY_NAMES)
+calls = Memo(_call, MANY_NAMES)
 embeddings = Memo[Any, bytes](lambda key: _call(key, mapping.EMBEDDINGS))
-spans = Memo(_inner)
+spans = Memo(_inner, MANY_NAMES)
 addenda = Memo(_addendum)
 
 tags = Memo[tuple[str, str], bytes](lambda tag: _tag(*tag))

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, KeyValue
 
-from runtrace.contract.content import CODE, CONTENT_KINDS
+from runtrace.contract.content import is_code, CONTENT_KINDS
 from runtrace.contract.limits import MAX_CONTENT_BYTES, MAX_NAME_CHARS
 from runtrace.contract.metadata import Key, Metadata
 from runtrace_sidecar.otlp import fragments, mapping
@@ -27,7 +27,10 @@ def key_value(key: str, value: object) -> KeyValue:
 
 
 def as_text(value: object) -> str:
-    return value if isinstance(value, str) else msgspec.json.encode(value, order="sorted").decode()
+    """A structure's JSON may be cut, but not to less than any attribute keeps."""
+    if isinstance(value, str):
+        return value
+    return msgspec.json.encode(value, order="sorted")[:MAX_CONTENT_BYTES].decode(errors="ignore")
 
 
 def anything(tag: bytes, key: str) -> Encoder:
@@ -36,7 +39,9 @@ def anything(tag: bytes, key: str) -> Encoder:
 
 def content(tag: bytes, key: str) -> Encoder:
     encode = fragments.text_attribute(tag, key, MAX_CONTENT_BYTES)
-    return lambda value: encode(as_text(value).encode()[:MAX_CONTENT_BYTES].decode(errors="ignore"))
+    return lambda value: encode(
+        as_text(value)[:MAX_CONTENT_BYTES].encode()[:MAX_CONTENT_BYTES].decode(errors="ignore")
+    )
 
 
 def encoders(tag: bytes, known: Metadata, free_text: dict[str, str]) -> Memo[str, Encoder]:
@@ -51,7 +56,7 @@ def encoders(tag: bytes, known: Metadata, free_text: dict[str, str]) -> Memo[str
         if key not in known:
             return as_content
         as_code = _metadata(tag, known[key])
-        return lambda value: (as_code if CODE.fullmatch(as_text(value)) else as_content)(value)
+        return lambda value: (as_code if is_code(value) else as_content)(value)
 
     return Memo(encoder)
 

@@ -12,6 +12,7 @@ from runtrace_sidecar.processors import placement
 from runtrace_sidecar.spans import Run, Segment, Span, SpanLink
 
 END_OF_TIME = 2**63
+SLOT_NAME = "child run"
 _TOO_MANY_TOKENS = 2**63
 _RANDOM_TRACE_ID = 0x02
 _NO_MODEL = Model()
@@ -166,7 +167,7 @@ def _slot(above: Span, child_run_id: str) -> Span:
         status="running" if above.status == "running" else "completed",
         code=None,
         kind=None,
-        name="child run",
+        name=SLOT_NAME,
     )
 
 

@@ -1,12 +1,15 @@
 """Reads stored OTLP back into rows, so that views show what a backend gets."""
 
 from collections.abc import Iterable
+from sys import intern
 from typing import Any
 
 from msgspec import Struct
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1 import trace_pb2 as otlp
 
+from runtrace.contract.framing import in_pieces
+from runtrace.contract.limits import MIB
 from runtrace.contract.model import Cost, Usage
 from runtrace_sidecar.otlp import mapping
 from runtrace_sidecar.query.facts import Event, Fact, facts
@@ -36,7 +39,8 @@ class Row(Struct, rename="camel", omit_defaults=True, gc=False):
 
 
 def read_rows(run_id: str, spans: bytes) -> list[Row]:
-    return [_row(run_id, span) for span in otlp.ScopeSpans.FromString(spans).spans[:]]
+    parsed = map(otlp.ScopeSpans.FromString, in_pieces(spans, MIB))
+    return [_row(run_id, span) for piece in parsed for span in piece.spans[:]]
 
 
 def _row(run_id: str, span: otlp.Span) -> Row:
@@ -70,7 +74,7 @@ def _row(run_id: str, span: otlp.Span) -> Row:
 
 
 def _attributes(pairs: Iterable[KeyValue]) -> dict[str, Any]:
-    return {pair.key: (value := pair.value).string_value or _value(value) for pair in pairs}
+    return {intern(pair.key): (value := pair.value).string_value or _value(value) for pair in pairs}
 
 
 def _value(value: AnyValue) -> Any:

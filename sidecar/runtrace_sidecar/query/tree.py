@@ -8,8 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from runtrace.contract import ids, metadata
-from runtrace.contract.framing import cut_within
-from runtrace_sidecar.journal.reader import MAX_TREE_BYTES, StoredRun, StoredTree
+from runtrace_sidecar.journal.reader import StoredRun, StoredTree
 from runtrace_sidecar.otlp import mapping
 from runtrace_sidecar.otlp.encoder import encode
 from runtrace_sidecar.processors import spending
@@ -49,13 +48,7 @@ def _age(run: StoredRun) -> int | None:
 
 
 def describe_tree(tree: StoredTree) -> dict[str, Any]:
-    rows: list[Row] = []
-    truncated = tree.truncated
-    for entry in tree.entries:
-        spans = entry.payload.spans
-        if len(spans) > MAX_TREE_BYTES:
-            spans, truncated = spans[: cut_within(spans, 0, MAX_TREE_BYTES)], True
-        rows += read_rows(entry.run_id, spans)
+    rows = [row for each in tree.entries for row in read_rows(each.run_id, each.payload.spans)]
     totals = _totals(rows)
     ended = {row.span_id for row in rows}
     for part in tree.open_parts:
@@ -65,7 +58,7 @@ def describe_tree(tree: StoredTree) -> dict[str, Any]:
         "runs": [describe_run(run) for run in tree.runs],
         "spans": _in_drawing_order(rows),
         "totals": totals,
-        "truncated": truncated,
+        "truncated": tree.truncated,
     }
 
 

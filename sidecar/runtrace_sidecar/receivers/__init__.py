@@ -1,1 +1,1 @@
-"""The listeners. Each only checks access, and decodes into the one pipeline or reads a view."""
+"""The listeners that take runs in. Each checks access, and hands requests to the one pipeline."""

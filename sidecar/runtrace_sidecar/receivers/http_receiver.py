@@ -1,11 +1,11 @@
 """The HTTP door: JSON ingest, and the guard that every route stands behind."""
 
-import asyncio
 import gzip
 import io
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -19,12 +19,12 @@ from runtrace.contract.limits import MAX_REQUEST_BYTES, MIB
 from runtrace.contract.refusals import Forbidden, Malformed, Refused, TooLarge, Unavailable
 from runtrace_sidecar.ingest import requests
 from runtrace_sidecar.ingest.pipeline import Ingest
+from runtrace_sidecar.ingest.requests import HUGE_BYTES, Verdict
 from runtrace_sidecar.receivers.access import Access, check_host
+from runtrace_sidecar.receivers.uploads import Body, Uploads
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
-_MAX_BUFFERED_BYTES = 4 * MAX_REQUEST_BYTES
-_BODY_SECONDS = 60
 _TOO_LARGE = f"a body may be at most {MAX_REQUEST_BYTES // MIB} MiB, before and after gzip"
 _STATUSES: dict[str, tuple[int, dict[str, str]]] = {
     "malformed": (400, {}),
@@ -51,10 +51,10 @@ def refusal_response(refusal: Refused) -> Response:
 
 
 class HttpReceiver:
-    def __init__(self, ingest: Ingest, access: Access) -> None:
+    def __init__(self, ingest: Ingest, access: Access, uploads: Uploads) -> None:
         self._ingest = ingest
         self._access = access
-        self._buffered = 0
+        self._uploads = uploads
 
     def app(self, api: list[Route], page: list[Route]) -> Starlette:
         routes = [Route("/v1/runs", self._guard(self._post, "post"), methods=["POST", "OPTIONS"])]
@@ -106,15 +106,19 @@ class HttpReceiver:
         lines = any(kind in headers.get("content-type", "") for kind in ("ndjson", "jsonl"))
         service, batch_id = request.query_params.get("service"), headers.get("idempotency-key")
         spool = request.query_params.get("spool")
-        async with self._body(request) as body:
 
+        def submit(body: bytes) -> Future[Verdict]:
             def split() -> list[from_json.Encoded]:
                 return from_json.split_body(
                     _unzip(body) if encoding == "gzip" else body, lines=lines
                 )
 
-            work = requests.Request(service, batch_id, report, split, from_json.decode_run, spool)
-            verdict = await asyncio.wrap_future(self._ingest.submit(work))
+            work = requests.Request(service, batch_id, report, split, requests.JSON, spool)
+            return self._ingest.submit(work)
+
+        if (size := int(headers.get("content-length", MAX_REQUEST_BYTES))) > MAX_REQUEST_BYTES:
+            raise TooLarge(_TOO_LARGE)
+        verdict = await self._uploads.take(size, lambda: _read_body(request, encoding), submit)
         rejected = [
             {
                 "index": index,
@@ -139,26 +143,25 @@ class HttpReceiver:
             answer["sidecarId"] = verdict.sidecar_id
         return json_response(answer)
 
-    @asynccontextmanager
-    async def _body(self, request: Request) -> AsyncIterator[bytes]:
-        """The body, counted against what all requests together may hold in memory."""
-        if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
-            raise TooLarge(_TOO_LARGE)
-        body = io.BytesIO()
-        try:
-            async with asyncio.timeout(_BODY_SECONDS):
-                async for chunk in request.stream():
-                    self._buffered += body.write(chunk)
-                    if body.tell() > MAX_REQUEST_BYTES:
-                        raise TooLarge(_TOO_LARGE)
-                    if self._buffered > _MAX_BUFFERED_BYTES:
-                        raise Unavailable("too many large requests at once")
-            yield body.getvalue()
-        except (ClientDisconnect, TimeoutError):
-            raise Unavailable("the body did not arrive whole") from None
-        finally:
-            self._buffered -= body.tell()
-            body.close()
+
+async def _read_body(request: Request, encoding: str) -> Body:
+    body = io.BytesIO()
+    try:
+        async for chunk in request.stream():
+            body.write(chunk)
+            if body.tell() > MAX_REQUEST_BYTES:
+                raise TooLarge(_TOO_LARGE)
+    except ClientDisconnect:
+        raise Unavailable("the body did not arrive whole") from None
+    data = body.getvalue()
+    is_huge = len(data) > HUGE_BYTES or (encoding == "gzip" and _unzips_past(HUGE_BYTES, data))
+    return Body(data, is_huge)
+
+
+def _unzips_past(limit: int, body: bytes) -> bool:
+    with suppress(OSError, EOFError, zlib.error):  # The pipeline will say what is wrong.
+        return gzip.GzipFile(fileobj=io.BytesIO(body)).seek(limit + 1) > limit
+    return False
 
 
 def _unzip(body: bytes) -> bytes:
