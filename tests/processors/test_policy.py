@@ -48,6 +48,14 @@ def test_a_known_key_does_not_carry_another_type(attributes):
     assert not leaks(a_run(spans=[a_span(attributes=attributes)]))
 
 
+@pytest.mark.parametrize("reason", [f"Approve a refund for {CANARY}?", [CANARY], 7.5])
+def test_a_pauses_reason_is_content_unless_it_is_like_a_code(reason):
+    paused = a_run(annotations=[note("run.paused", reason=reason)])
+    assert translate(paused, allowed=["reason"])[0].events == [("run.paused", {})]
+    [(_, attributes)] = translate(paused, content=["pause.reason"])[0].events
+    assert list(attributes) == ["runtrace.content.pause_reason"]
+
+
 def test_reason_is_metadata_on_a_pause_and_content_on_a_handoff():
     assert leaks(a_run(annotations=[note("run.paused", reason=CANARY)]))
     handoff = a_run(annotations=[note("team.handoff.created", reason=CANARY)])

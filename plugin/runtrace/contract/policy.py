@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from runtrace.contract import metadata
-from runtrace.contract.content import is_code, FREE_TEXT, free_text_in
+from runtrace.contract.content import FREE_TEXT, free_text_in, is_code
 from runtrace.contract.limits import MAX_ITEMS, MAX_NAME_CHARS
 from runtrace.contract.masking import Redact, masked, redactor
 from runtrace.contract.metadata import Form, Metadata
@@ -161,6 +161,12 @@ class Policy:
 
 def _text(value: object) -> str | None:
     return value[:MAX_NAME_CHARS] if isinstance(value, str) else None
+
+
+def _codes(values: object) -> list[str] | None:
+    if isinstance(values, list) and len(values) <= MAX_ITEMS and all(map(is_code, values)):
+        return values
+    return None
 
 
 def _number(value: object, kind: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, KeyValue
 
-from runtrace.contract.content import is_code, CONTENT_KINDS
+from runtrace.contract.content import CONTENT_KINDS, is_code
 from runtrace.contract.limits import MAX_CONTENT_BYTES, MAX_NAME_CHARS
 from runtrace.contract.metadata import Key, Metadata
 from runtrace_sidecar.otlp import fragments, mapping
