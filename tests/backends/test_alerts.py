@@ -28,6 +28,11 @@ def test_the_rules_pass_their_tests():
     passes(program("promtool"), "test", "rules", *DASHBOARDS.glob("*_test.yml"))
 
 
+def test_the_rules_and_the_runbook_name_only_series_that_there_are():
+    text = RUNBOOK + "".join(rule["expr"] for rule in RULES)
+    assert set(re.findall(r"\bruntrace_\w+\b(?![.])", text)) <= {name for name, _, _ in SERIES}
+
+
 def test_the_rules_keep_every_label_of_every_counter():
     [rule] = [each for each in RULES if each.get("record") == "runtrace:counter:value"]
     kept = re.findall(r"\w+", re.search(r"max by \((.*?)\)", rule["expr"], re.DOTALL)[1])
