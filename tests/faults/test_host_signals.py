@@ -16,6 +16,8 @@ import contextvars, json, random
 from runtrace.plugin.adapter import contained
 from runtrace.recorder import context
 
+(paused := plugin.run("paused")).end("paused")
+
 class Adapter:
     recorder, active = plugin.recorder, True
     @contained
@@ -31,7 +33,7 @@ def until_fired():
     signal.signal(signal.SIGALRM, handler)
     signal.setitimer(signal.ITIMER_REAL, random.uniform(0.00002, 0.0004))
     while not fired:
-        with plugin.session("s"), plugin.run("a") as run, run.model("m") as call:
+        with plugin.session("s"), plugin.run("a", resumes=paused) as run, run.model("m") as call:
             call.set(step=1, other=[1])
             Adapter().hook(run)
         call.usage(input_tokens=1)

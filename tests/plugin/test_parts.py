@@ -12,7 +12,7 @@ import pytest
 
 from runtrace.export import open_runs
 from runtrace.recorder import context
-from tests.support.hosts import PRELUDE, spool_folder, spooled_runs
+from tests.support.hosts import PRELUDE, age_files, spool_folder, spooled_runs
 from tests.support.otlp import outline
 from tests.support.sidecar import clean_env
 from tests.support.waiting import until
@@ -89,6 +89,7 @@ def test_an_open_run_survives_a_kill_while_the_sidecar_is_away(new_sidecar, back
     sidecar = new_sidecar("--host-timeout", "1", backend=backend, start=False)
     with hanging_host(sidecar, QUICK + HANGS):
         until(lambda: spooled_runs(spool_folder(sidecar.grpc)))
+    age_files(spool_folder(sidecar.grpc))
     sidecar.start()
     assert outline(backend.spans(7))[0] == "invoke_agent hangs [failed host_lost]"
     assert counts(sidecar) == [1, 2, 3, 200]

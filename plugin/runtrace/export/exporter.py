@@ -28,7 +28,7 @@ from runtrace.export.spool import Spool
 from runtrace.export.threads import Callers, Channel, Job, new_thread
 from runtrace.export.transport import Target
 from runtrace.recorder import host_safety
-from runtrace.recorder.host_safety import locked, unlocked
+from runtrace.recorder.host_safety import locked, wait_unlocked
 from runtrace.recorder.known_policy import KnownPolicy
 from runtrace.recorder.parts import Encoded
 
@@ -185,8 +185,7 @@ class Exporter:
                         return True
                 if (time_left := deadline - monotonic()) <= 0:
                     return False
-                with unlocked():
-                    _get(changes, time_left)
+                wait_unlocked(partial(_get, changes, time_left))
         finally:
             self._waiters.discard(changes)
 

@@ -9,8 +9,6 @@ Invariants:
 
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
 from time import monotonic, time, time_ns
@@ -31,12 +29,16 @@ _RETRY_SECONDS = 0.25
 _TOUCH_SECONDS = 1
 
 
-@contextmanager
-def ignoring_disk_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        reraise_if_hosts(error)  # A handler's TimeoutError is an OSError too.
+class IgnoringDiskErrors:
+    """Like `suppress(OSError)`, except that a signal handler's TimeoutError is one too."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, OSError):
+            reraise_if_hosts(error)
+        return isinstance(error, OSError)
 
 
 class OwnFile:
@@ -45,8 +47,11 @@ class OwnFile:
         self.size = self.records = self.unacknowledged = 0
         self.renewed_at = time()
         self.stream = FileIO(self.path, "xb", opener=lambda path, how: os.open(path, how, 0o600))
-        with ignoring_disk_errors():
-            if folder.stat().st_mode & stat.S_IWGRP:
+
+    def share(self) -> None:
+        """Call it once the file is kept somewhere, so that an interruption cannot leak it."""
+        with IgnoringDiskErrors():
+            if self.path.parent.stat().st_mode & stat.S_IWGRP:
                 os.fchmod(self.stream.fileno(), 0o660)
 
     def is_leased(self) -> bool:
@@ -68,12 +73,12 @@ class OwnFile:
         return is_leased
 
     def close(self) -> None:
-        with ignoring_disk_errors():
+        with IgnoringDiskErrors():
             self.stream.close()
 
     def remove(self) -> None:
         self.close()
-        with ignoring_disk_errors():
+        with IgnoringDiskErrors():
             self.path.unlink()
 
 
@@ -113,7 +118,7 @@ class Spool:
 
     def claim(self) -> str:
         """The id of the sidecar that says it sweeps this folder."""
-        with ignoring_disk_errors():
+        with IgnoringDiskErrors():
             return (self.folder() / spool.CLAIM_FILE).read_text(errors="replace").strip()
         return ""
 
@@ -152,6 +157,7 @@ class Spool:
             self._note_problem("full", f"{folder} is full")
             return None
         self._files.append(file := OwnFile(folder))
+        file.share()
         file.write(self._header + record)
         return file
 
@@ -177,7 +183,7 @@ class Spool:
     def renew_leases(self) -> None:
         for file in (*self._files, self._report_file):
             if file and (now := time()) - file.renewed_at > _TOUCH_SECONDS:
-                with ignoring_disk_errors():
+                with IgnoringDiskErrors():
                     os.utime(file.path)
                     if file.is_leased():  # Otherwise a sweeper may be about to delete it.
                         file.renewed_at = now
@@ -185,12 +191,13 @@ class Spool:
     def save_report(self, report: pb.Report) -> bool:
         """In place, since its counts, and so its length, only grow."""
         data = pb.ExportEnvelope(service=self._service, report=report).SerializeToString()
-        with ignoring_disk_errors():
+        with IgnoringDiskErrors():
             if (earlier := self._report_file) and not earlier.stream.closed:
                 earlier.stream.seek(0)
                 if earlier.write(data):
                     return True
             self._report_file = OwnFile(self.folder())
+            self._report_file.share()
             if earlier:
                 earlier.remove()
             self._report_file.write(data)
@@ -207,7 +214,7 @@ class Spool:
             file.remove()
         stale_since = time() - spool.STALE_SECONDS
         for file in self.close_files():
-            with ignoring_disk_errors():
+            with IgnoringDiskErrors():
                 os.utime(file.path, (stale_since, stale_since))
 
     def close_files(self) -> list[OwnFile]:

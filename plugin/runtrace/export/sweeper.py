@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from runtrace.contract import from_protobuf, spool
 from runtrace.contract.refusals import BadRecord, TooLarge
 from runtrace.export.accounts import Ledger
-from runtrace.export.spool import Spool, ignoring_disk_errors
+from runtrace.export.spool import IgnoringDiskErrors, Spool
 from runtrace.recorder.host_safety import locked
 from runtrace.v1 import runtrace_pb2 as pb
 
@@ -31,7 +31,7 @@ class Sweeper:
         """Files that we may not read or delete."""
 
     def look(self) -> None:
-        with ignoring_disk_errors():
+        with IgnoringDiskErrors():
             files = spool.list_files(self._own.folder(), [spool.PROTOBUF_SUFFIX])
             stale = [file.path for file in files if time() - file.modified_at > spool.STALE_SECONDS]
             with locked():

@@ -6,6 +6,7 @@ from typing import Any
 
 from runtrace.contract.logs import logger
 from runtrace.plugin.core import Plugin
+from runtrace.recorder.host_safety import reraise_if_hosts
 
 _ADAPTERS = {
     "langgraph": "runtrace.plugin.langgraph",
@@ -33,6 +34,7 @@ def attach(**plugin_options: Any) -> Plugin:
             try:
                 importlib.import_module(adapter).attach(plugin)
             except Exception as error:  # A broken library must not keep the host from starting.
+                reraise_if_hosts(error)
                 logger.warning("runtrace: %s is installed but not covered: %s", module, error)
     emitters = list(filter(_is_installed, _EMIT_SPANS))
     if emitters and not _attach_to_provider(plugin):

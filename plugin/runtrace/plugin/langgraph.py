@@ -22,6 +22,7 @@ from runtrace.plugin.reading.calls import report_parameters, report_refused_tool
 from runtrace.plugin.reading.messages import note_prompt, plain
 from runtrace.plugin.recording import nearer, own_block
 from runtrace.plugin.tracker import Bounded, Tracker, Work
+from runtrace.recorder.host_safety import reraise_if_hosts
 from runtrace.recorder.lineage import Place
 from runtrace.recorder.spans import Run, Span
 
@@ -313,7 +314,8 @@ def _observe_embeddings(plugin: Plugin) -> Adapter | None:
 def _is_on_an_event_loop() -> bool:
     try:
         return bool(asyncio.get_running_loop())
-    except RuntimeError:
+    except RuntimeError as error:
+        reraise_if_hosts(error)
         return False
 
 

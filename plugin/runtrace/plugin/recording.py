@@ -126,15 +126,19 @@ class Recorder:
             inherited = inherited.under(chosen.parent.labels)
         labels = labels.under(inherited) if labels else inherited
         run = self._hub.start(name, kind, chosen.parent, chosen.continued, labels, run_id)
-        if paused:
-            run.link("resumes", traceparent=paused.traceparent())
-            run.set(pauseKey=paused.run_id)
-        if ambient:
-            run.ambient = ambient
-            nearest = parent or around.span
-            is_known = isinstance(nearest, Span) and nearest.run.ambient == ambient
-            if ambient != chosen.continued and not is_known:
-                run.link("ambient", traceparent=ambient)
+        try:
+            if paused:
+                run.link("resumes", traceparent=paused.traceparent())
+                run.set(pauseKey=paused.run_id)
+            if ambient:
+                run.ambient = ambient
+                nearest = parent or around.span
+                is_known = isinstance(nearest, Span) and nearest.run.ambient == ambient
+                if ambient != chosen.continued and not is_known:
+                    run.link("ambient", traceparent=ambient)
+        except BaseException:  # From a signal handler: the host never gets this run.
+            self._hub.discard(run)
+            raise
         return run
 
 

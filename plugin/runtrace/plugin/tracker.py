@@ -4,10 +4,10 @@ All of it is bounded, since a runtime may never say that something ended.
 """
 
 import sys
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from runtrace.recorder import otel
+from runtrace.recorder.host_safety import reraise_if_hosts
 from runtrace.recorder.spans import Run, Span
 
 if TYPE_CHECKING:
@@ -26,8 +26,10 @@ class Bounded(dict[Any, V], Generic[V]):
     def keep(self, key: object, value: V) -> V:
         self[key] = value
         if len(self) > self._limit:
-            with suppress(RuntimeError, KeyError):  # Another thread got there first.
+            try:
                 del self[next(iter(self))]
+            except (RuntimeError, KeyError) as error:  # Another thread got there first.
+                reraise_if_hosts(error)
         return value
 
 

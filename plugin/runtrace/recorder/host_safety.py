@@ -15,8 +15,8 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from itertools import pairwise
 from types import FrameType
 
@@ -31,14 +31,13 @@ def locked() -> AbstractContextManager[object]:
     return threading.RLock() if sys.is_finalizing() else _lock
 
 
-@contextmanager
-def unlocked() -> Iterator[None]:
-    """For a wait. A handler that flushes may have interrupted code that holds the lock."""
+def wait_unlocked(wait: Callable[[], object]) -> None:
+    """A handler that flushes may have interrupted code that holds the lock."""
     lock, depth = _lock, 0
     while _release(lock):
         depth += 1
     try:
-        yield
+        wait()
     finally:
         for _ in range(depth):
             lock.acquire()

@@ -9,6 +9,7 @@ from runtrace.contract.limits import MAX_ITEMS
 from runtrace.plugin.reading import messages, openai
 from runtrace.plugin.reading.calls import report_hosted_tool, report_usage
 from runtrace.plugin.reading.messages import Message, Part
+from runtrace.recorder.host_safety import reraise_if_hosts
 from runtrace.recorder.spans import Span
 
 _ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
@@ -134,8 +135,8 @@ def state(value: Any, role: str) -> object:
     if isinstance(value, dict) and value.keys() == {"messages"}:
         try:
             return messages.last_said(conversation(value["messages"]), role)
-        except (ValueError, NotImplementedError):  # The host's own idea of messages.
-            pass
+        except (ValueError, NotImplementedError) as error:  # The host's own idea of messages.
+            reraise_if_hosts(error)
     return messages.plain(value)
 
 
