@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from runtrace.contract.codes import INVALID_ARGUMENTS, UNKNOWN_TOOL
 from runtrace.contract.providers import provider_name
-from runtrace.plugin.adapter import Adapter, call_finders, contained, require
+from runtrace.plugin.adapter import Adapter, call_finders, callers, contained, require
 from runtrace.plugin.core import Plugin
 from runtrace.plugin.pauses import Pauses, rejoin
 from runtrace.plugin.reading import messages
@@ -56,6 +56,8 @@ class _Traced(Work):
     """One run of an agent."""
 
     broken_stream: _BrokenStream | None = None
+    unexplained_model: Any = None
+    """That of the latest request, if nothing has yet said that any attempt at it failed."""
     attempt: Any = None
     """The request as it stood for the latest attempt, on releases that show it."""
 
@@ -78,6 +80,8 @@ class _Traced(Work):
         if broken := self.broken_stream:
             self.broken_stream = None
             cause = error if isinstance(error, Exception) and _is_a_models(error) else None
+            if cause and self.unexplained_model:
+                reading.report_attempts(broken.call, self.unexplained_model, None, None, cause)
             broken.call.end(error=cause, ended_at=broken.ended_at)
 
 
@@ -88,9 +92,15 @@ _pauses = Pauses()
 
 def _is_opening_a_stream() -> bool:
     """A stream is opened where it is first read, outside our wrapper of its request."""
+    if not _traced:
+        return False
     ctx = get_current_run_context()
-    traced = _traced.get(ctx.run_id) if ctx else None
-    return bool(ctx and traced and ctx.run_step in traced.under_way)
+    if ctx and (traced := _traced.get(ctx.run_id)) and ctx.run_step in traced.under_way:
+        return True
+    # Some releases do not say whose stream it is, but only an agent's goes through this module.
+    modules = (frame.f_globals.get("__name__") for frame in callers(40))
+    is_an_agents = "pydantic_ai.models._continuation" in modules
+    return is_an_agents and any(each.streams and each.under_way for each in list(_traced.values()))
 
 
 call_finders.append(_is_opening_a_stream)
@@ -207,7 +217,8 @@ class Capability(AbstractCapability[Any]):
         self, traced: _Traced, call: Span, request: Any, response: Any, error: BaseException | None
     ) -> None:
         sent, traced.attempt = traced.attempt or request, None
-        reading.report_attempts(call, sent.model, request, response, error)
+        is_explained = reading.report_attempts(call, sent.model, request, response, error)
+        traced.unexplained_model = None if is_explained else sent.model
         if sent.model_settings:
             report_parameters(call, sent.model_settings)
         billed = reading.billed_responses(request, response)

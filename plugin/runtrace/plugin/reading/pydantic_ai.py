@@ -82,8 +82,8 @@ class Attempt(NamedTuple):
 
 def report_attempts(
     call: Span, model: Any, request: Any, response: Any, error: BaseException | None
-) -> None:
-    """Gives each earlier attempt a span of its own, so that `call` is the last."""
+) -> bool:
+    """Gives each earlier attempt a span, so that `call` is the last. True if any had failed."""
     models = candidates(model)
     failed = _recorded_attempts(request, response, error) or _inferred(models, response, error)
     fallbacks = sum(attempt.falls_back for attempt in failed)
@@ -100,6 +100,7 @@ def report_attempts(
     else:
         model = models[min(fallbacks, len(models) - 1)]
         call.update(model=model.model_name, provider=provider_name(model.system))
+    return bool(failed or last)
 
 
 def _recorded_attempts(request: Any, response: Any, error: BaseException | None) -> list[Attempt]:
