@@ -5,7 +5,7 @@ import openai
 import pydantic
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolCallLimitMiddleware
 from langchain_core.caches import InMemoryCache
 from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import RunnableLambda
@@ -234,3 +234,12 @@ def test_an_embedding_inside_a_retriever_is_counted(stack, server, attached):
     spans = stack.spans()
     assert outline(spans) == ["invoke_workflow Finder", "  retrieval Finder", "    embeddings e"]
     assert_true_totals(spans, server.served)
+
+
+def test_a_call_that_a_middleware_answers_with_an_error_is_refused(stack, server, attached):
+    rig = new_rig("langgraph+chat", server)
+    attached(langgraph)
+    limit = ToolCallLimitMiddleware(run_limit=1)
+    rig.coordinator(middleware=[limit]).invoke(rig.inputs(prompt("lookup", "lookup")))
+    tools = [line.strip() for line in outline(stack.spans()) if "execute_tool" in line]
+    assert tools == ["execute_tool lookup", "execute_tool lookup [failed Refused]"]

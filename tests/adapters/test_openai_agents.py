@@ -11,7 +11,7 @@ from runtrace.plugin import openai_agents
 from tests.adapters.rigs import DELEGATION, new_rig, total
 from tests.adapters.rigs.script import prompt
 from tests.adapters.rigs.truth import assert_true_totals
-from tests.support.otlp import outline
+from tests.support.otlp import named, outline
 
 
 def test_upload_is_left_alone_unless_asked(run_script):
@@ -121,3 +121,29 @@ def test_with_sensitive_data_off_a_call_keeps_its_model(stack, server, attached)
     config = agents.RunConfig(trace_include_sensitive_data=False)
     agents.Runner.run_sync(rig.agent, prompt("lookup"), run_config=config)
     assert_true_totals(stack.spans(), server.served)
+
+
+def test_only_the_call_that_waited_was_rejected_whatever_the_message(stack, server, attached):
+    rig = new_rig("openai_agents+responses", server)
+    attached(openai_agents)
+
+    async def reject():
+        state = (await agents.Runner.run(rig.agent, prompt("guarded", beside="lookup"))).to_state()
+        state.reject(state.get_interruptions()[0], rejection_message="Not today.")
+        await agents.Runner.run(rig.agent, state)
+
+    asyncio.run(reject())
+    events = [event for span in stack.spans() for event in span.events]
+    decided = [about for name, about in events if name == "approval.resolved"]
+    assert [(each["gen_ai.tool.name"], each["runtrace.approval.decision"]) for each in decided] == [
+        ("guarded", "rejected")
+    ]
+
+
+def test_a_guardrail_has_its_own_operation(stack, attached):
+    rig = new_rig("openai_agents")
+    attached(openai_agents)
+    passes = agents.GuardrailFunctionOutput(None, tripwire_triggered=False)
+    rig.agent.input_guardrails = [agents.InputGuardrail(lambda *_: passes, name="polite")]
+    rig.run(prompt())
+    assert named(stack.spans(), "polite").attributes["gen_ai.operation.name"] == "guardrail"

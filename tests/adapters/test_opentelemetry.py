@@ -122,3 +122,31 @@ def test_a_bare_call_goes_under_the_enclosing_run(stack, span):
     with stack.plugin.run("mine") as run, run.tool("t"), span("chat m", **{"request.model": "m"}):
         pass
     assert outline(stack.spans()) == ["invoke_agent mine", "  execute_tool t", "    chat m"]
+
+
+@pytest.mark.newest
+def test_a_real_mcp_server_in_this_process_serves_our_tool_under_its_span(stack, run_script):
+    source = """if True:
+        import asyncio, runtrace
+        from mcp import Client
+        from mcp.server import MCPServer
+        from opentelemetry import trace
+        from runtrace.plugin.opentelemetry import attach
+
+        attach(plugin := runtrace.Plugin())
+        server = MCPServer("s")
+
+        @server.tool()
+        def find() -> str:
+            return f"{trace.get_current_span().get_span_context().trace_id:032x}"
+
+        async def main():
+            async with Client(server) as client:
+                with plugin.run("a") as run, run.tool("find"):
+                    assert (await client.call_tool("find")).content[0].text == run.trace_id
+
+        asyncio.run(main())
+    """
+    result = run_script(source, stack.env)
+    assert result.returncode == 0, result.stderr
+    assert outline(stack.spans()) == ["invoke_agent a", "  execute_tool find"]

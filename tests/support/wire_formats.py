@@ -79,6 +79,9 @@ class Responses:
         if served.tool:
             call = {"name": served.tool, "call_id": served.call_id, "arguments": served.arguments}
             yield {"type": "function_call", "id": f"fc_{served.id}", "status": "completed"} | call
+            if beside := served.plan.get("beside"):
+                other = {"id": "fc", "name": beside, "call_id": "b"}
+                yield {"type": "function_call"} | call | other
         else:
             content = [{"type": "output_text", "text": served.text, "annotations": []}]
             message = {"type": "message", "id": f"msg_{served.id}", "role": "assistant"}

@@ -53,8 +53,8 @@ class Client(Adapter):
     def hook_in(self) -> None:
         self.wants_content = any(map(self.recorder.wants, ("model.input", "model.output")))
         if self.instrumentor not in _observers:
-            _observers[self.instrumentor] = []
             _instrument(self.instrumentor)
+            _observers[self.instrumentor] = []
         _observers[self.instrumentor].append(self)
 
     def hook_out(self) -> None:
@@ -221,7 +221,7 @@ def _silent(kind: Any, provider: str) -> Any:
 
 
 def _observer(instrumentor: type, embeds: bool) -> Client | None:
-    able = (each for each in _observers[instrumentor] if embeds or not each.only_embeddings)
+    able = (each for each in _observers.get(instrumentor, ()) if embeds or not each.only_embeddings)
     return next(able, None)
 
 

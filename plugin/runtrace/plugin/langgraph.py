@@ -13,6 +13,7 @@ from typing import Any
 from uuid import UUID
 
 from runtrace.contract.codes import INVALID_ARGUMENTS, UNKNOWN_TOOL
+from runtrace.contract.logs import logger
 from runtrace.contract.providers import provider_name
 from runtrace.plugin.adapter import Adapter, callers, contained, require
 from runtrace.plugin.core import Plugin
@@ -306,9 +307,11 @@ def _observe_embeddings(plugin: Plugin) -> Adapter | None:
         return None
     try:
         from runtrace.plugin.openai import attach_to_embeddings
-    except ImportError:  # The [openai] extra is not installed.
+
+        return attach_to_embeddings(plugin)
+    except Exception as error:  # The [openai] extra is missing, or does not know this client.
+        logger.info("runtrace: LangChain's embeddings will not be counted: %s", error)
         return None
-    return attach_to_embeddings(plugin)
 
 
 def _is_on_an_event_loop() -> bool:

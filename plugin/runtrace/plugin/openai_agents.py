@@ -14,7 +14,7 @@ from runtrace.plugin.core import Plugin
 from runtrace.plugin.reading import messages, openai
 from runtrace.plugin.reading import openai_agents as reading
 from runtrace.plugin.reading.calls import report_refused_tool, report_usage
-from runtrace.plugin.tracker import Tracker, Work
+from runtrace.plugin.tracker import Bounded, Tracker, Work
 from runtrace.recorder.spans import Run, Span
 
 require("openai-agents", "0.30.0", "openai-agents")
@@ -28,6 +28,8 @@ _CODES = {
     "Max turns exceeded": "MaxTurnsExceeded",
     "Guardrail tripwire triggered": "GuardrailTripwireTriggered",
 }
+_waiting_calls = Bounded[bool](10_000)
+"""By trace and call. One that is answered with no span was rejected, whatever the answer says."""
 
 
 def attach(plugin: Plugin, *, keep_openai_upload: bool = True) -> Adapter:
@@ -194,8 +196,8 @@ class _Processor(Adapter, tracing.TracingProcessor):
     def _note_rejections(self, agent: _Agent, frame: FrameType | None, trace_id: str) -> None:
         """A rejected call runs no tool. Its only sign is its answer in the first prompt."""
         for call in reading.answered_calls(frame):
-            is_rejected = call.was_refused or agent.has_resumed
-            if is_rejected and call.id not in agent.decided:
+            was_waiting = _waiting_calls.pop(f"{trace_id}/{call.id}", False)
+            if (call.was_refused or was_waiting) and call.id not in agent.decided:
                 self._resume(agent, trace_id)
                 agent.run.approval(call.name, "rejected", call_id=call.id)
 
@@ -346,6 +348,7 @@ def _end_tool(node: _Node, tool: Span, span: Any, error: BaseException | None) -
         if agent:
             agent.waits = True
             if not node.last_child:
+                _waiting_calls.keep(f"{span.trace_id}/{node.call_id}", True)
                 agent.run.annotate("approval.requested", toolName=name, toolCallId=node.call_id)
     else:
         tool.end()
