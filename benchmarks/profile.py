@@ -9,50 +9,59 @@ from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 
-from runtrace_sidecar.journal.store import Journal
-from runtrace_sidecar.otlp.policy import Policy
-
 from benchmarks.adapters import host
 from benchmarks.operations import counting_backend, ten_spans
 from benchmarks.report import figure, heading, row
 from benchmarks.rig import running_sidecar
 from benchmarks.workloads import WORKLOADS, generate
 from runtrace import Plugin
-from runtrace.contract import from_json, from_protobuf
 from runtrace.contract.limits import BATCH_RUNS
-from runtrace.export.finished import encode_finished
-from runtrace_sidecar.exporter.exporter import Sender
-from runtrace_sidecar.ingest import Ingest
+from runtrace.contract.policy import Policy
+from runtrace_sidecar.exporter.exporter import Exporter
+from runtrace_sidecar.ingest.requests import JSON, PROTOBUF
+from runtrace_sidecar.journal.entries import Entry, index_row, pack
+from runtrace_sidecar.journal.journal import Changes, Journal
+from runtrace_sidecar.otlp.encoder import encode
+from runtrace_sidecar.processors.accounting import Tally
+from runtrace_sidecar.processors.normalise import normalise
+from runtrace_sidecar.processors.screening import screen
+from tests.support.protobuf import as_protobuf
 
 
 def stages(folder, records, decode):
-    spent, last = Counter(), time.process_time()
+    spent, last, policy = Counter(), time.process_time(), Policy()
 
     def lap(stage):
         nonlocal last
         spent[stage] -= last - (last := time.process_time())
 
-    with (
-        closing(Journal(folder, 2**30)) as journal,
-        closing(Ingest(journal, Policy(), embedded=False)) as ingest,
-    ):
-        sender = Sender(journal, SimpleNamespace(send=lambda request: None))
+    with closing(Journal(folder, 2**30)) as journal:
+        exporter = Exporter(journal, SimpleNamespace(send=lambda request: None), lambda go: go())
         for start in range(0, len(records), BATCH_RUNS):
             last = time.process_time()
             runs = list(map(decode, records[start : start + BATCH_RUNS]))
-            lap("decode")
-            translated = list(map(ingest._translator.translate, runs))
-            lap("translate")
-            journal.find([run.run_id for run in runs])
-            with journal.transaction():
-                journal.append(ingest._pack("bench", translated), "pending")
-            lap("journal")
-            for each in translated:
-                ingest.tally.add("bench", each.run, each.trace_id)
-            lap("tally")
-            while sender.step():
+            lap("Decode")
+            segments = list(map(normalise, runs))
+            lap("Normalise")
+            segments = [screen(each, policy) for each in segments]
+            lap("Policy")
+            tally = Tally("bench")
+            for each in segments:
+                tally.add(each)
+            lap("Account")
+            encoded = [encode(each, 2**26) for each in segments]
+            lap("Encode")
+            journal.history.find_runs([run.run_id for run in runs])
+            entries = [
+                Entry(index_row(each, len(spans)), spans, each.span_count)
+                for each, spans in zip(segments, encoded, strict=True)
+            ]
+            with journal.commit([Changes(list(pack("bench", b"", b"", entries)))]):
                 pass
-            lap("read back")
+            lap("Journal")
+            while exporter.send_due(0):
+                exporter.take_answers(0)
+            lap("Read back")
     return spent
 
 
@@ -66,18 +75,16 @@ def threads(pid):
 
 
 def main(folder):
-    columns = ("Decode", "Translate", "Journal", "Tally", "Read back")
+    columns = ("Decode", "Normalise", "Policy", "Account", "Encode", "Journal", "Read back")
     heading("The sidecar's stages, without the network: µs per span", "Workload", *columns)
     for number, workload in enumerate(WORKLOADS[:-1]):
         for door in ("gRPC", "HTTP"):
             runs = generate(workload, 1, fevex=door == "HTTP")
             spans = sum(1 + len(run["spans"]) for run in runs)
-            records, decode = [json.dumps(run).encode() for run in runs], from_json.decode_run
             if door == "gRPC":
-                records, decode = (
-                    [encode_finished(run, ())[1] for run in runs],
-                    from_protobuf.decode_run,
-                )
+                records, decode = list(map(as_protobuf, runs)), PROTOBUF.decode
+            else:
+                records, decode = [json.dumps(run).encode() for run in runs], JSON.decode
             gc.freeze()
             spent = stages(folder / f"{number}-{door}", records, decode)
             row(

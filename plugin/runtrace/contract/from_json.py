@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 
 from runtrace.contract import value_counts
-from runtrace.contract.limits import MAX_NAME_CHARS, MAX_REQUEST_RUNS, MAX_VALUES
+from runtrace.contract.limits import MAX_NAME_CHARS, MAX_REQUEST_RUNS
 from runtrace.contract.model import JsonForm, Report, RunTrace
 from runtrace.contract.refusals import (
     TOO_MANY_RUNS,
@@ -64,7 +64,7 @@ def replace_unpaired_surrogates(body: bytes) -> bytes:
 
 
 def _split_array(body: bytes) -> list[Encoded]:
-    if len(body) > value_counts.FEW_ENOUGH_BYTES and value_counts.in_json(body) > MAX_VALUES:
+    if value_counts.json_has_too_many(body):
         raise TooLarge(TOO_MANY_VALUES)
     records: list[Encoded] = [*msgspec.json.decode(body, type=list[msgspec.Raw])]
     if len(records) > MAX_REQUEST_RUNS:

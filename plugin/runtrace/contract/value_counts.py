@@ -6,6 +6,7 @@ counts as two, and the name of one of the format's own fields as nothing.
 """
 
 import functools
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -20,8 +21,16 @@ from runtrace.v1 import runtrace_pb2 as pb
 
 _CONTAINER = 2
 _MAX_DEPTH = 100
-FEW_ENOUGH_BYTES = 5 * MIB // 4
-"""Up to this size in all, which is more than a plugin's batch, records need no counting."""
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b",:{["))
+
+
+def at_most_in_json(encoded: Any) -> int:
+    """An upper bound, closer than the record's size and ten times quicker than counting."""
+    return _CONTAINER * len(bytes(encoded).translate(None, _NOT_PUNCTUATION))
+
+
+def json_has_too_many(body: bytes) -> bool:
+    return all(count(body) > MAX_VALUES for count in (len, at_most_in_json, in_json))
 
 
 def in_json(encoded: Any) -> int:
@@ -29,16 +38,18 @@ def in_json(encoded: Any) -> int:
     text = bytes(encoded).replace(b"\\\\", b"_").replace(b'\\"', b"_")
     count, is_in_string = 0, False
     for start in range(0, len(text), MIB):
-        pieces = text[start : start + MIB].split(b'"')
+        window = text[start : start + MIB]
+        pieces = window.split(b'"')
         outside = b"".join(pieces[is_in_string::2])
         is_in_string ^= len(pieces) % 2 == 0
         count += outside.count(b",") + outside.count(b":")
         count += _CONTAINER * (outside.count(b"{") + outside.count(b"["))
-    return count - sum(map(text.count, _field_names()))
+        count -= len(_field_names().findall(window))
+    return count
 
 
 @functools.cache
-def _field_names() -> frozenset[bytes]:
+def _field_names() -> re.Pattern[bytes]:
     def names(kind: Any) -> Iterator[str]:
         for field in getattr(kind, "fields", ()):
             yield field.encode_name
@@ -46,8 +57,8 @@ def _field_names() -> frozenset[bytes]:
         for inner in (*getattr(kind, "types", ()), getattr(kind, "item_type", None)):
             yield from names(inner) if inner else ()
 
-    every = names(msgspec.inspect.type_info(RunTrace[int]))
-    return frozenset(f'"{name}":'.encode() for name in every)
+    every = dict.fromkeys(names(msgspec.inspect.type_info(RunTrace[int])))
+    return re.compile(f'"(?:{"|".join(every)})":'.encode())
 
 
 def in_protobuf(encoded: bytes) -> int:

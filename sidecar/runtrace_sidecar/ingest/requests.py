@@ -14,11 +14,12 @@ HUGE_BYTES = 4 * MIB
 
 class Encoding(NamedTuple):
     decode: Callable[[Any], RunTrace[int]]
+    at_most_values: Callable[[Any], int]
     count_values: Callable[[Any], int]
 
 
-JSON = Encoding(from_json.decode_run, value_counts.in_json)
-PROTOBUF = Encoding(from_protobuf.decode_run, value_counts.in_protobuf)
+JSON = Encoding(from_json.decode_run, value_counts.at_most_in_json, value_counts.in_json)
+PROTOBUF = Encoding(from_protobuf.decode_run, len, value_counts.in_protobuf)
 
 
 class Request(NamedTuple):

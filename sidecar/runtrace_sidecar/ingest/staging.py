@@ -11,7 +11,6 @@ from runtrace.contract.logs import ThrottledLog
 from runtrace.contract.model import Part
 from runtrace.contract.policy import Policy
 from runtrace.contract.refusals import TOO_MANY_VALUES, BadRecord, TooLarge
-from runtrace.contract.value_counts import FEW_ENOUGH_BYTES
 from runtrace_sidecar import allocator
 from runtrace_sidecar.ingest.requests import HUGE_BYTES, Encoding, Request, Verdict
 from runtrace_sidecar.journal import pauses
@@ -179,7 +178,7 @@ class Staged:
         entry = Entry(index_row(segment, len(spans)), spans, count)
         if segment.ends_run and run.span.status == "paused":
             entry.pause_names = pauses.pause_names(run)
-        if run.links or run.span.attributes:
+        if run.links or pauses.KEY in (run.span.attributes or ()):
             self.changes.resumptions += pauses.resumptions(run)
         self._entries[Origin(self._service, run.service_version, run.environment)].append(entry)
         self._room -= len(spans)
@@ -198,7 +197,7 @@ class Staged:
 
 def _with_too_many_values(records: Sequence[Any], encoding: Encoding) -> set[int]:
     """The positions of those that have alone. Raises TooLarge if the others have together."""
-    if sum(map(len, records)) <= FEW_ENOUGH_BYTES:
+    if any(sum(map(bound, records)) <= MAX_VALUES for bound in (len, encoding.at_most_values)):
         return set()
     found, total = set(), 0
     for index, count in enumerate(map(encoding.count_values, records)):

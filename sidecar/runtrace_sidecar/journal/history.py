@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import astuple
 
 from runtrace_sidecar.journal import pauses
@@ -21,7 +21,7 @@ _RUN_VALUES = f"({', '.join('?' * _RUN_WIDTH)})"
 _FIND_RUNS = "SELECT run_id, started_at, ended_at, status FROM runs WHERE run_id IN ({})"
 
 
-class Identity(NamedTuple):
+class Identity(Struct, gc=False):
     """Two runs with one id are the same run if these are equal."""
 
     started_at: int

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from runtrace.contract import ids
 from runtrace_sidecar.spans import Run
 
+KEY = "pauseKey"
 IS_WAITING = """(r.status = 'paused' AND EXISTS (SELECT 1 FROM pauses WHERE seq = r.seq)
     AND NOT EXISTS (SELECT 1 FROM pauses p JOIN resumptions later USING (name)
         WHERE p.seq = r.seq AND later.started_at > r.started_at))"""
@@ -30,7 +31,7 @@ def resumptions(run: Run) -> list[Resumption]:
 
 
 def _pause_key(run: Run) -> list[str]:
-    key = (run.span.attributes or {}).get("pauseKey")
+    key = (run.span.attributes or {}).get(KEY)
     return [key] if key else []
 
 

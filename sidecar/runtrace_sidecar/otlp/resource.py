@@ -1,7 +1,6 @@
 """The OTLP resource and scope that spans are sent under."""
 
-from typing import NamedTuple
-
+from msgspec import Struct
 from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.sdk.resources import OTELResourceDetector
@@ -15,7 +14,7 @@ from runtrace_sidecar.otlp.values import key_value
 SCOPE = InstrumentationScope(name="runtrace").SerializeToString()
 
 
-class Origin(NamedTuple):
+class Origin(Struct, frozen=True, gc=False):
     """What a client says of itself."""
 
     service: str

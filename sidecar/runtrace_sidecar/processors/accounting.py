@@ -8,7 +8,7 @@ from typing import Any, Self
 from msgspec import Struct
 
 from runtrace.contract.metadata import COMPACTION
-from runtrace.contract.model import Annotation, Cost
+from runtrace.contract.model import Annotation, Cost, Usage
 from runtrace_sidecar.processors import spending
 from runtrace_sidecar.processors.spending import Tokens
 from runtrace_sidecar.spans import Segment, Span
@@ -86,6 +86,11 @@ class Compactions(Struct, gc=False, array_like=True):
         self.removed_messages += other.removed_messages
 
 
+def _is_just(roll_up: Usage, inputs: int, outputs: int) -> bool:
+    """The usual case, in which a roll-up has no remainder to work out."""
+    return roll_up == Usage(inputs, outputs, roll_up.total_tokens)
+
+
 class Tally:
     """The sums over some segments of one service. metrics/totals.py names each family's labels."""
 
@@ -106,12 +111,15 @@ class Tally:
     def add(self, segment: Segment) -> None:
         run = segment.run
         own, name, trace_id = run.span, run.span.name, run.trace_id.hex()
+        inputs = outputs = 0
         for span in segment.spans:
             kind = span.kind
             if span.cost:
                 self._add_cost(name, spending.counted_cost(span))
-            if span.usage and (usage := spending.counted_usage(span)):
+            if usage := span.usage and spending.counted_usage(span):
                 self.tokens[name, span.name if kind == "model" else run.model].add(usage)
+                inputs += usage.input_tokens or 0
+                outputs += usage.output_tokens or 0
             if span.addendum:
                 if kind == own.kind:
                     self._add_compactions(name, span.annotations)
@@ -131,7 +139,7 @@ class Tally:
                 self.codes[own.status, own.kind, name, own.code].value += 1
             if own.annotations:
                 self._add_compactions(name, own.annotations)
-            if own.usage or own.cost:
+            if own.cost or (own.usage and not _is_just(own.usage, inputs, outputs)):
                 usage, cost = spending.remainder(own, segment.spans, segment.part)
                 if usage:
                     self.tokens[name, run.model].add(usage)

@@ -117,10 +117,11 @@ def _link_targets(links: list[Link]) -> list[SpanLink]:
 
 
 def _spans(run: RunTrace[int], records: list[SpanRecord[int]], run_span_id: bytes) -> list[Span]:
-    final_ids, by_given_id, unfilled_slots = placement.span_ids(run, records)
+    placed = placement.span_ids(run, records)
+    final_id_of = placed.by_given_id.get
     default_model = run.model or _NO_MODEL
     spans: list[Span] = []
-    for record, span_id in zip(records, final_ids):  # noqa: B905
+    for record, span_id in zip(records, placed.in_order):  # noqa: B905
         ended_at, name, provider = record.ended_at, record.name, None
         if not 0 < record.started_at <= ended_at < END_OF_TIME:
             ended_at = _mended_end(record, f"spans[{len(spans)}].")
@@ -131,7 +132,7 @@ def _spans(run: RunTrace[int], records: list[SpanRecord[int]], run_span_id: byte
             if not (model and (model.model or model.provider)):
                 model = default_model
             name, provider = model.model, model.provider
-        parent_id = by_given_id.get(record.parent_id, span_id)
+        parent_id = final_id_of(record.parent_id, span_id)
         spans.append(
             Span(
                 span_id,
@@ -152,7 +153,7 @@ def _spans(run: RunTrace[int], records: list[SpanRecord[int]], run_span_id: byte
                 record.addendum,
             )
         )
-    for child, index in unfilled_slots.items():
+    for child, index in placed.unfilled_slots.items():
         spans.append(_slot(spans[index], child))
     return spans
 
@@ -182,11 +183,12 @@ def _mended_end(timed: RunTrace[int] | SpanRecord[int], path: str) -> int:
 
 
 def _sound_usage(usage: Usage) -> Usage:
-    counts = astuple(usage)
-    for count in counts:
-        if count and not 0 < count < _TOO_MANY_TOKENS:
-            return Usage(*(n if n is None or 0 <= n < _TOO_MANY_TOKENS else None for n in counts))
-    return usage
+    # All at once: the result is out of range if any count is.
+    bits = (usage.input_tokens or 0) | (usage.output_tokens or 0) | (usage.total_tokens or 0)
+    bits |= (usage.cache_read_tokens or 0) | (usage.cache_write_tokens or 0)
+    if 0 <= bits | (usage.reasoning_tokens or 0) < _TOO_MANY_TOKENS:
+        return usage
+    return Usage(*(n if n is None or 0 <= n < _TOO_MANY_TOKENS else None for n in astuple(usage)))
 
 
 def _sound_cost(cost: Cost) -> Cost | None:

@@ -1,6 +1,6 @@
 """Works out the ids that place a run and its spans in their trace."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from runtrace.contract import ids
 from runtrace.contract.ids import TraceParent
@@ -10,7 +10,7 @@ from runtrace_sidecar.spans import SpanLink
 CHILD_RUN = "childRunId"
 
 
-class SpanIds(NamedTuple):
+class SpanIds(Struct, gc=False):
     in_order: list[bytes]
     by_given_id: dict[str | None, bytes]
     unfilled_slots: dict[str, int]
@@ -29,7 +29,8 @@ def span_ids(run: RunTrace[int], spans: list[SpanRecord[int]]) -> SpanIds:
     given = [span.id for span in spans]
     final = ids.inner_span_ids(run.run_id, given)
     unfilled = {}
-    for child, index in _slots(spans).items():
+    names_a_child = [span for span in spans if span.attributes and CHILD_RUN in span.attributes]
+    for child, index in _slots(spans).items() if names_a_child else ():
         if run.part or spans[index].keeps_id:
             unfilled[child] = index
         else:
