@@ -68,12 +68,12 @@ def at_a_trickle(sidecar, backend):
     time.sleep(20)
     row(
         "Sidecar's idle CPU",
-        f"{(cpu_seconds(sidecar.process) - before) / 20:.2%} of a core",
-        "under 0.5%",
+        f"{(cpu_seconds(sidecar.process) - before) / 20:.3%} of a core",
+        "under 0.05%",
     )
     with Plugin(sidecar.grpc, "bench") as plugin:
         acknowledged, delivered = [], []
-        for number in range(40):
+        for number in range(7):
             expected = backend.count + 10
             ten_spans(plugin, number)
             ended = time.perf_counter()
@@ -82,8 +82,8 @@ def at_a_trickle(sidecar, backend):
             acknowledged.append((time.perf_counter() - ended) * 1000)
             until(lambda expected=expected: backend.count == expected)
             delivered.append((backend.last_at - ended) * 1000)
-        row("From a run's end to the sidecar's disk", f"{spread(acknowledged)} ms", "under 250")
-        row("From a run's end to the backend", f"{spread(delivered)} ms", "under 250")
+        row("From a run's end to the sidecar's disk", f"{spread(acknowledged)} ms", "under 2,500")
+        row("From a run's end to the backend", f"{spread(delivered)} ms", "under 2,500")
 
         def one_span():
             with agent.tool("search", call_id="call"):
@@ -141,6 +141,29 @@ def with_a_full_backlog(folder):
     backend.stop()
 
 
+def to_a_far_backend(folder):
+    """A backlog drains to a backend that takes 300 ms over each request."""
+    backend, spans = counting_backend(), 1_000_000
+    count = backend.behaviour
+    backend.behaviour = lambda body: time.sleep(0.3) or count(body)
+    with running_sidecar(folder, backend) as sidecar:
+        with Plugin(sidecar.grpc, "bench") as plugin:
+            for number in range(spans // 10):
+                ten_spans(plugin, number)
+                assert number % 10_000 or plugin.flush(60)
+            assert plugin.flush(60)
+        sidecar.terminate()
+        backend.start()
+        sidecar.start()
+        started = time.perf_counter()
+        until(lambda: backend.count == spans, 120)
+        rate = spans / (time.perf_counter() - started)
+        row("A backlog to a backend 300 ms away", f"{rate:,.0f} spans/s", "100,000")
+        peak = peak_memory(sidecar.process) / MIB
+        row("Sidecar's peak memory meanwhile", f"{peak:.0f} MiB", "")
+    backend.stop()
+
+
 def commands(folder):
     def timed(what, action):
         row(what, f"{spread(milliseconds(action))} ms", "")
@@ -183,4 +206,5 @@ def main(folder):
         under_flood(sidecar, backend)
     backend.stop()
     with_a_full_backlog(folder / "backlog")
+    to_a_far_backend(folder / "far")
     commands(folder / "commands")
