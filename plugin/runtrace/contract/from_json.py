@@ -90,10 +90,10 @@ def decode_run(encoded: Encoded) -> RunTrace[int]:
         raise refusal from None
     # In place: a second tree of objects would double the cost of decoding.
     for timed in (run, *(run.spans or ())):
-        timed.started_at = round(timed.started_at.timestamp() * 1e6) * 1000
-        timed.ended_at = round(timed.ended_at.timestamp() * 1e6) * 1000
+        timed.started_at = int(timed.started_at.timestamp() * 1e6 + 0.5) * 1000
+        timed.ended_at = int(timed.ended_at.timestamp() * 1e6 + 0.5) * 1000
         for note in timed.annotations or ():
-            note.timestamp = round(note.timestamp.timestamp() * 1e6) * 1000
+            note.timestamp = int(note.timestamp.timestamp() * 1e6 + 0.5) * 1000
     return run
 
 

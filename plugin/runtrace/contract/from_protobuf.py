@@ -144,10 +144,15 @@ def _each(repeated: Any) -> Any:
 
 
 def _usage(message: pb.Usage) -> Usage:
-    counts: list[int | None] = [None] * 6
-    for field, count in message.ListFields():
-        counts[field.index] = count
-    return Usage(*counts)
+    has = message.HasField
+    return Usage(
+        message.input_tokens if has("input_tokens") else None,
+        message.output_tokens if has("output_tokens") else None,
+        message.total_tokens if has("total_tokens") else None,
+        message.cache_read_tokens if has("cache_read_tokens") else None,
+        message.cache_write_tokens if has("cache_write_tokens") else None,
+        message.reasoning_tokens if has("reasoning_tokens") else None,
+    )
 
 
 def _add_detail(target: RunTrace[int] | SpanRecord[int], detail: pb.Detail) -> None:

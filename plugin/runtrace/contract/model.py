@@ -118,6 +118,12 @@ class RunTrace(JsonForm, Generic[Time]):
     service_version: str | None = None
     environment: str | None = None
 
+    @property
+    def ends_run(self) -> bool:
+        """Whether it is a whole run or an ending, and so counts as a run."""
+        part = self.part
+        return not part or not (part.late or part.notice or self.status == "running")
+
 
 class Loss(JsonForm):
     outcome: str

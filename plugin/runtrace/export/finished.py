@@ -40,7 +40,7 @@ def encode_finished(
         whole = _encode(run)
         if whole != for_disk and known.may_hold(len(whole) - len(for_disk)):
             message = whole
-    is_run = not run.part or not (run.part.late or run.part.notice or run.status == "running")
+    is_run = run.ends_run
     return Encoded(run.run_id, message, for_disk, len(spans) + is_run, is_run)
 
 

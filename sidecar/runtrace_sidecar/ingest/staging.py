@@ -2,13 +2,13 @@
 
 import traceback
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from runtrace.contract.limits import MAX_VALUES, MIB
+from runtrace.contract.limits import MAX_NAME_CHARS, MAX_VALUES, MIB
 from runtrace.contract.logs import ThrottledLog
-from runtrace.contract.model import Part
+from runtrace.contract.model import Part, RunTrace
 from runtrace.contract.policy import Policy
 from runtrace.contract.refusals import TOO_MANY_VALUES, BadRecord, TooLarge
 from runtrace_sidecar import allocator
@@ -28,6 +28,7 @@ from runtrace_sidecar.processors.screening import screen
 from runtrace_sidecar.spans import Segment
 
 _RECORD_OVERHEAD = 256
+_RECORDS_AT_ONCE = 50
 _UNREADABLE = Amount(runs=1, spans=1)
 _bugs = ThrottledLog()
 
@@ -66,11 +67,44 @@ class Staged:
 
     def take_request(self, request: Request, policy: Policy, group: Uncommitted) -> None:
         """Raises Refused. Otherwise `group` then knows of what was accepted."""
-        segments = self._process(request, policy)
-        self._release_memory_if_huge()
+        records = request.split()
+        self.held_bytes = sum(map(len, records)) + _RECORD_OVERHEAD * len(records)
+        if self.held_bytes > HUGE_BYTES:
+            allocator.release_free_memory()
+        for index in _with_too_many_values(records, request.encoding):
+            self._reject(index, BadRecord("", TOO_MANY_VALUES, "too_large"), _UNREADABLE)
+        known = Uncommitted(dict(group.runs), set(group.parts))
+        # A few at a time, so that they stay in the processor's cache from stage to stage.
+        for start in range(0, len(records), _RECORDS_AT_ONCE):
+            some = enumerate(records[start : start + _RECORDS_AT_ONCE], start)
+            self._take_segments(self._process(some, request.encoding, policy), known)
+        self.pack()
+        if self.verdict.accepted > 1 and self.changes.size > self._max_bytes:
+            raise self._too_large()
+        group.runs, group.parts = known.runs, known.parts
+
+    def _process(
+        self, records: Iterable[tuple[int, Any]], encoding: Encoding, policy: Policy
+    ) -> dict[int, Segment]:
+        segments = {}
+        for index, encoded in records:
+            if index in self.verdict.rejected:
+                continue
+            record = None
+            try:
+                record = encoding.decode(encoded)
+                segments[index] = screen(normalise(record), policy)
+            except Exception as error:
+                self._reject_record(index, record, error)
+            if len(encoded) > HUGE_BYTES:
+                del record
+                allocator.release_free_memory()
+        return segments
+
+    def _take_segments(self, segments: dict[int, Segment], known: Uncommitted) -> None:
         run_ids = [segment.run.run_id for segment in segments.values()]
-        self.first_run_id = run_ids[0] if run_ids else ""
-        known = Uncommitted(self._journal.history.find_runs(run_ids) | group.runs, set(group.parts))
+        self.first_run_id = self.first_run_id or next(iter(run_ids), "")
+        known.runs |= self._journal.history.find_runs(run_ids)
         for index, segment in segments.items():
             try:
                 if part := segment.part:
@@ -88,38 +122,15 @@ class Staged:
             else:
                 self.verdict.duplicates += 1
                 self.duplicates += amount_of(segment)
-        self.pack()
-        if self.verdict.accepted > 1 and self.changes.size > self._max_bytes:
-            raise self._too_large()
-        group.runs, group.parts = known.runs, known.parts
 
-    def _process(self, request: Request, policy: Policy) -> dict[int, Segment]:
-        records, segments = request.split(), {}
-        self.held_bytes = sum(map(len, records)) + _RECORD_OVERHEAD * len(records)
-        self._release_memory_if_huge()
-        too_large = _with_too_many_values(records, request.encoding)
-        for index, encoded in enumerate(records):
-            if index in too_large:
-                self._reject(index, BadRecord("", TOO_MANY_VALUES, "too_large"), _UNREADABLE)
-                continue
-            record = None
-            try:
-                record = request.encoding.decode(encoded)
-                segments[index] = screen(normalise(record), policy)
-            except Exception as error:
-                refusal = error if isinstance(error, BadRecord) else _as_refusal(error)
-                amount = _UNREADABLE
-                if record:
-                    refusal = BadRecord(
-                        refusal.path, refusal.message, refusal.reason, record.run_id
-                    )
-                    amount = Amount(1, 1 + len(record.spans or ()))
-                self._reject(index, refusal, amount)
-        return segments
-
-    def _release_memory_if_huge(self) -> None:
-        if self.held_bytes > HUGE_BYTES:
-            allocator.release_free_memory()
+    def _reject_record(self, index: int, record: RunTrace[int] | None, error: Exception) -> None:
+        refusal = error if isinstance(error, BadRecord) else _as_refusal(error)
+        if not record:
+            return self._reject(index, refusal, _UNREADABLE)
+        refusal.run_id = record.run_id[:MAX_NAME_CHARS]
+        self._reject(
+            index, refusal, Amount(int(record.ends_run), record.ends_run + len(record.spans or ()))
+        )
 
     def _reject(self, index: int, refusal: BadRecord, amount: Amount) -> None:
         refusal.__context__ = None  # It would keep the record alive.

@@ -15,7 +15,6 @@ from runtrace_sidecar.journal.schema import State
 
 # Many rows a statement, since sqlite3 gives up the GIL for each statement that it runs.
 _ROWS_PER_INSERT = 25
-_IDS_PER_LOOKUP = 100
 _RUN_WIDTH = 1 + len(RunRow.__struct_fields__)
 _RUN_VALUES = f"({', '.join('?' * _RUN_WIDTH)})"
 _FIND_RUNS = "SELECT run_id, started_at, ended_at, status FROM runs WHERE run_id IN ({})"
@@ -34,13 +33,9 @@ class History:
         self._database = database
 
     def find_runs(self, run_ids: Sequence[str]) -> dict[str, Identity]:
-        found = {}
         with self._database.reading() as db:
-            for start in range(0, len(run_ids), _IDS_PER_LOOKUP):
-                some = run_ids[start : start + _IDS_PER_LOOKUP]
-                rows = db.execute(_FIND_RUNS.format(",".join("?" * len(some))), some)
-                found.update({run_id: Identity(*rest) for run_id, *rest in rows})
-        return found
+            rows = db.execute(_FIND_RUNS.format(",".join("?" * len(run_ids))), run_ids)
+            return {run_id: Identity(*rest) for run_id, *rest in rows}
 
     def has_part(self, run_id: str, number: int) -> bool:
         with self._database.reading() as db:

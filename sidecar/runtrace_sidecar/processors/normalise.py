@@ -31,10 +31,10 @@ def normalise(record: RunTrace[int]) -> Segment:
     spans = _spans(record, record.spans, run.span.span_id) if record.spans else []
     if not record.part:
         return Segment(run, spans, ends_run=True)
-    return _part(run, spans, record.part)
+    return _part(run, spans, record.part, record.ends_run)
 
 
-def _part(run: Run, spans: list[Span], part: Part) -> Segment:
+def _part(run: Run, spans: list[Span], part: Part, ends_run: bool) -> Segment:
     part = replace(
         part,
         earlier_usage=part.earlier_usage and _sound_usage(part.earlier_usage),
@@ -43,7 +43,7 @@ def _part(run: Run, spans: list[Span], part: Part) -> Segment:
     return Segment(
         run,
         [] if part.notice else [span for span in spans if span.status != "running"],
-        ends_run=not (run.span.status == "running" or part.late or part.notice),
+        ends_run=ends_run,
         open_spans=[span for span in spans if span.status == "running"],
         part=part,
     )
