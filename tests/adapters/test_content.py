@@ -6,9 +6,11 @@ import json
 from contextlib import suppress
 
 import pydantic
+import pydantic_ai.capabilities
 import pytest
 
 from runtrace.plugin import anthropic, openai
+from runtrace.plugin.pydantic_ai import capability
 from runtrace.plugin.reading import messages
 from tests.adapters.rigs import new_rig
 from tests.adapters.rigs.clients import CLIENTS
@@ -149,3 +151,12 @@ def test_a_models_or_a_dataclasss_hidden_fields_stay_hidden():
         ssn: str = pydantic.Field(exclude=True)
 
     assert messages.plain([Account(Owner(name="n", ssn="1"), "2")]) == [{"owner": {"name": "n"}}]
+
+
+def test_a_prompt_is_as_pydantic_ais_history_processors_left_it(plugin, spans):
+    def scrub(history):
+        return [pydantic_ai.ModelRequest.user_text_prompt("scrubbed")]
+
+    processing = pydantic_ai.capabilities.ProcessHistory(scrub)
+    pydantic_ai.Agent("test", capabilities=[capability(plugin), processing]).run_sync(CANARY)
+    assert said(model_calls(spans())[0], "input") == [("user", text("scrubbed"))]

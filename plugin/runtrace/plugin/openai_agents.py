@@ -269,9 +269,10 @@ class _Processor(Adapter, tracing.TracingProcessor):
         if not agent.last_turn:
             reading.note_input(agent.run, turn)
         agent.last_turn = turn
-        for request in turn.approval_requests():
+        if "mcp_approval_request" in turn.answer_types:
             agent.waits = True
-            agent.run.annotate("approval.requested", toolName=request.name)
+            for request in turn.approval_requests():
+                agent.run.annotate("approval.requested", toolName=request.name)
 
     @contained
     def _read_tool(self, tool: Span, data: Any) -> None:

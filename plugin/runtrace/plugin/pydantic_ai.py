@@ -58,8 +58,6 @@ class _Traced(Work):
     broken_stream: _BrokenStream | None = None
     unexplained_model: Any = None
     """That of the latest request, if nothing has yet said that any attempt at it failed."""
-    attempt: Any = None
-    """The request as it stood for the latest attempt, on releases that show it."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(None)
@@ -189,11 +187,6 @@ class Capability(AbstractCapability[Any]):
             else:
                 call.end()
 
-    async def prepare_model_request(self, ctx: Any, request_context: Any) -> Any:
-        if traced := _traced.get(ctx.run_id):
-            traced.attempt = request_context
-        return request_context
-
     @contained
     def _start_call(self, traced: _Traced, ctx: Any, request: Any) -> Span | None:
         if ctx.run_step in traced.under_way:
@@ -216,11 +209,11 @@ class Capability(AbstractCapability[Any]):
     def _describe_call(
         self, traced: _Traced, call: Span, request: Any, response: Any, error: BaseException | None
     ) -> None:
-        sent, traced.attempt = traced.attempt or request, None
-        is_explained = reading.report_attempts(call, sent.model, request, response, error)
-        traced.unexplained_model = None if is_explained else sent.model
-        if sent.model_settings:
-            report_parameters(call, sent.model_settings)
+        """By now `request` is as it was sent, after all hooks, to the last model that was tried."""
+        is_explained = reading.report_attempts(call, request.model, request, response, error)
+        traced.unexplained_model = None if is_explained else request.model
+        if request.model_settings:
+            report_parameters(call, request.model_settings)
         billed = reading.billed_responses(request, response)
         for each in billed:
             compacts = reading.is_compaction(each)
@@ -234,15 +227,14 @@ class Capability(AbstractCapability[Any]):
             reading.read_usage(extra, each.usage)
             extra.end()
             traced.compactions += compacts
-        offered = sent.model_request_parameters.tool_defs
         for part in response.parts if response else ():
-            if part.part_kind == "tool-call" and part.tool_name not in offered:
+            if part.part_kind == "tool-call" and not _is_offered(part.tool_name, request):
                 traced.unknown_calls[part.tool_call_id] = part
-        for part in sent.messages[-1].parts if sent.messages else ():
+        for part in request.messages[-1].parts if request.messages else ():
             if getattr(part, "outcome", None) == "denied":
                 traced.run.approval(part.tool_name, "rejected", call_id=part.tool_call_id)
         if call.wants("model.input"):
-            messages.note_prompt(call, reading.conversation(sent.messages))
+            messages.note_prompt(call, reading.conversation(request.messages))
 
     # Tools
 
@@ -358,6 +350,10 @@ def _pause(traced: _Traced, ctx: Any, result: Any) -> None:
     result.response.metadata = (result.response.metadata or {}) | {_SAVED: saved}
     if traced.streams:  # `run_stream` has handed out its history already.
         _pauses.note(run, _key_of_one_pause(ctx, result.response), _pause_key(ctx))
+
+
+def _is_offered(tool: str, request: Any) -> bool:
+    return tool in request.model_request_parameters.tool_defs
 
 
 def _name(ctx: Any) -> str:

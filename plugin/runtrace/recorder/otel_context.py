@@ -6,13 +6,14 @@
   it off, so it shows the span beneath it whenever ours does not enclose the calling code.
 """
 
+import functools
 import os
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context, attach, get_current
 
-from runtrace.contract.ids import span_id
+from runtrace.contract import ids
 
 if TYPE_CHECKING:
     from runtrace.recorder.spans import Span
@@ -34,8 +35,8 @@ class _StandIn(trace.NonRecordingSpan):
         """Worked out only on demand, since an id that has been read is final."""
         if self._ids is None:
             place, above = self.ours.place(), self.hosts.get_span_context()
-            trace_id = int.from_bytes(place.trace_id())
-            own_id = int.from_bytes(span_id(place.run_id, place.span_id))
+            trace_id = _trace_id(place.root_run_id, place.continued)
+            own_id = int.from_bytes(ids.span_id(place.run_id, place.span_id))
             flags = above.trace_flags if above.is_valid else _root_flags(trace_id, self.ours.kind)
             state = above.trace_state if above.trace_id == trace_id else None
             self._ids = trace.SpanContext(trace_id, own_id, False, flags, state)
@@ -54,6 +55,12 @@ def _forwarded(name: str) -> property:
 
 for _name in trace.Span.__abstractmethods__ - {"get_span_context"} | {"add_link"}:
     setattr(_StandIn, _name, _forwarded(_name))
+
+
+@functools.lru_cache(maxsize=1024)
+def _trace_id(root_run_id: str, continued: str) -> int:
+    """Cached, since some runtimes read the ids of every span."""
+    return int.from_bytes(ids.trace_id(root_run_id, ids.parse_traceparent(continued)))
 
 
 def _root_flags(trace_id: int, name: str) -> trace.TraceFlags:
@@ -112,9 +119,9 @@ class Enclosure(Context):
     def _shown(self) -> trace.Span:
         if self._stand_in is None:
             hosts = host_span(self)
-            ids = hosts.get_span_context()
+            theirs = hosts.get_span_context()
             # Our run is not in a trace that the host dropped, so that trace goes on without us.
-            dropped = ids.is_valid and not ids.trace_flags.sampled
+            dropped = theirs.is_valid and not theirs.trace_flags.sampled
             self._stand_in = hosts if dropped else _StandIn(self._span, hosts)
         return self._stand_in
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import msgspec
 from opentelemetry.proto.trace.v1 import trace_pb2 as otlp
 
 from runtrace.contract.content import CONTENT_KINDS
-from runtrace.contract.limits import MAX_CONTENT_BYTES, MAX_NAME_CHARS
+from runtrace.contract.limits import MAX_CONTENT_BYTES, MAX_NAME_CHARS, MIB
 from runtrace_sidecar.otlp import values
 from runtrace_sidecar.otlp.fragments import SPAN_ATTRIBUTE
 from runtrace_sidecar.spans import Span
@@ -62,12 +63,15 @@ def _text_of(messages: list[Any]) -> str:
 
 
 def _fitted(messages: list[Any]) -> str:
-    """JSON that is cut short cannot be drawn, so the texts in it are cut instead."""
+    """JSON that is cut short cannot be drawn, so the texts in it are cut instead.
+
+    No plugin sends a MiB, and so much is not worth the copies.
+    """
     longest = MAX_CONTENT_BYTES
-    while len((text := values.as_text(messages)).encode()) > MAX_CONTENT_BYTES and longest > 100:
+    while MAX_CONTENT_BYTES < len(msgspec.json.encode(messages)) < MIB and longest > 100:
         longest //= 2
         messages = _shortened(messages, longest)
-    return text
+    return values.as_text(messages)
 
 
 def _shortened(value: Any, longest: int) -> Any:

@@ -75,9 +75,8 @@ def _finish_reason(generation: Any) -> str | None:
     )
     if "status" not in about:  # OpenAI's Responses API has a status in place of a reason.
         return reason
-    if about["status"] == "completed" and getattr(message, "tool_calls", None):
-        return "tool_calls"
-    return next(iter(openai.finish_reasons(about)), None)
+    calls_a_tool = bool(getattr(message, "tool_calls", None))
+    return next(iter(openai.finish_reasons(about, calls_a_tool)), None)
 
 
 def _read_hosted_tools(call: Span, blocks: list[dict[str, Any]]) -> None:

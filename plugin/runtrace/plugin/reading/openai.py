@@ -1,6 +1,6 @@
 """Reads OpenAI's two wire formats, Responses and Chat Completions, as objects or as dicts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from runtrace.plugin.reading import messages
@@ -21,16 +21,26 @@ def field(item: Any, name: str) -> Any:
     return item.get(name) if isinstance(item, dict) else getattr(item, name, None)
 
 
+def fields(item: Any) -> Mapping[str, Any]:
+    """For reading several, some of them absent, which is slow on a Pydantic model."""
+    if isinstance(item, dict):
+        return item
+    declared: dict[str, Any] = getattr(item, "__dict__", {})
+    extra = getattr(item, "__pydantic_extra__", None)
+    return declared | extra if extra else declared
+
+
 def read_usage(call: Span, usage: Any) -> None:
-    inputs = field(usage, "input_tokens_details") or field(usage, "prompt_tokens_details")
-    outputs = field(usage, "output_tokens_details") or field(usage, "completion_tokens_details")
+    get = fields(usage).get
+    inputs = fields(get("input_tokens_details") or get("prompt_tokens_details"))
+    outputs = fields(get("output_tokens_details") or get("completion_tokens_details"))
     report_usage(
         call,
-        field(usage, "input_tokens") or field(usage, "prompt_tokens"),
-        field(usage, "output_tokens") or field(usage, "completion_tokens") or 0,
-        field(inputs, "cached_tokens"),
-        field(inputs, "cache_write_tokens"),
-        field(outputs, "reasoning_tokens"),
+        get("input_tokens") or get("prompt_tokens"),
+        get("output_tokens") or get("completion_tokens") or 0,
+        inputs.get("cached_tokens"),
+        inputs.get("cache_write_tokens"),
+        outputs.get("reasoning_tokens"),
     )
 
 
@@ -41,23 +51,26 @@ def read_billed_error(call: Span, error: BaseException) -> None:
         read_response(call, completion)
 
 
-def read_response(call: Span, response: Any) -> None:
-    reasons = finish_reasons(response) or None
-    given = field(response, "id")
-    response_id = None if given == "__fake_id__" else given  # The Agents SDK's, for a stream.
-    call.response(model=field(response, "model"), id=response_id, finish_reasons=reasons)
-    read_hosted_tools(call, field(response, "output") or ())
+def read_response(call: Span, response: Any) -> list[str]:
+    """Returns the types of its items."""
+    get = (given := fields(response)).get
+    items = get("output") or ()
+    types = [field(each, "type") for each in items]
+    response_id = None if get("id") == "__fake_id__" else get("id")  # The Agents SDK's own.
+    reasons = finish_reasons(given, "function_call" in types) or None
+    call.response(model=get("model"), id=response_id, finish_reasons=reasons)
+    if not _HOSTED_TOOLS.keys().isdisjoint(types):
+        read_hosted_tools(call, items)
+    return types
 
 
-def finish_reasons(response: Any) -> list[str]:
-    if choices := field(response, "choices"):
-        return [reason for each in choices if (reason := field(each, "finish_reason"))]
-    if reason := field(field(response, "incomplete_details"), "reason"):
+def finish_reasons(response: Mapping[str, Any], calls_a_tool: bool) -> list[str]:
+    if response.get("status") == "completed":  # The Responses API has a status in their place.
+        return ["tool_calls" if calls_a_tool else "stop"]
+    if reason := field(response.get("incomplete_details"), "reason"):
         return ["length" if reason == "max_output_tokens" else reason]
-    if field(response, "status") != "completed":
-        return []
-    calls = any(field(each, "type") == "function_call" for each in field(response, "output") or ())
-    return ["tool_calls" if calls else "stop"]
+    choices = response.get("choices") or ()
+    return [reason for each in choices if (reason := field(each, "finish_reason"))]
 
 
 def read_hosted_tools(call: Span, items: Iterable[Any]) -> None:

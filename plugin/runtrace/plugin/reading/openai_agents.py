@@ -16,9 +16,10 @@ class Turn(NamedTuple):
 
     prompt: str | Sequence[Any]
     answer: Sequence[Any]
+    answer_types: Sequence[str]
 
-    def approval_requests(self) -> Iterator[Any]:
-        return (each for each in self.answer if field(each, "type") == "mcp_approval_request")
+    def approval_requests(self) -> list[Any]:
+        return [each for each in self.answer if field(each, "type") == "mcp_approval_request"]
 
 
 def _model_frame() -> FrameType | None:
@@ -69,23 +70,26 @@ def answered_calls(frame: FrameType | None) -> Iterator[AnsweredCall]:
 
 
 def read_answer(call: Span, data: Any, frame: FrameType | None) -> Turn:
-    variables = frame.f_locals if frame else {}
     openai.read_usage(call, data.usage)
-    named = map(variables.get, ("final_response", "terminal_response", "response"))
-    if response := next(filter(None, named), None) or getattr(data, "response", None):
-        openai.read_response(call, response)
+    response = data.response if data.type == "response" else None
+    if frame and not response:
+        named = map(frame.f_locals.get, ("final_response", "terminal_response", "response"))
+        response = next(filter(None, named), None)
+    types = openai.read_response(call, response) if response else []
     if data.type == "response":
-        turn = Turn(data.input or (), data.response.output if data.response else ())
+        turn = Turn(data.input or (), data.response.output if data.response else (), types)
     else:  # Streamed, the output is one whole response.
         items = [each for item in data.output or () for each in field(item, "output") or [item]]
-        turn = Turn(data.input or (), items)
+        turn = Turn(data.input or (), items, types)
     if turn.prompt and call.wants("model.input"):
         prompt = openai.conversation(turn.prompt)
-        if data.type == "response" and (instructions := variables.get("system_instructions")):
+        instructions = frame and frame.f_locals.get("system_instructions")
+        if data.type == "response" and instructions:
             prompt.insert(0, messages.message("system", [messages.text(instructions)]))
         messages.note_prompt(call, prompt)
     if turn.answer and call.wants("model.output"):
-        reason = next(iter(openai.finish_reasons(response)), None)
+        reasons = openai.finish_reasons(openai.fields(response), "function_call" in types)
+        reason = reasons[0] if reasons else None
         parts = (part for each in openai.conversation(turn.answer) for part in each["parts"])
         call.content("model.output", [messages.message("assistant", parts, reason)])
     return turn

@@ -86,6 +86,9 @@ def report_attempts(
     """Gives each earlier attempt a span, so that `call` is the last. True if any had failed."""
     models = candidates(model)
     failed = _recorded_attempts(request, response, error) or _inferred(models, response, error)
+    if not failed and len(models) == 1:
+        call.update(model=models[0].model_name, provider=provider_name(models[0].system))
+        return False
     fallbacks = sum(attempt.falls_back for attempt in failed)
     all_failed = isinstance(error, ExceptionGroup) or (error and fallbacks >= len(models) > 1)
     last = failed.pop() if failed and all_failed else None
