@@ -177,13 +177,15 @@ def test_a_host_frozen_past_every_timeout_resumes_with_no_loss_or_duplicate(
 
 
 def test_a_batch_that_is_too_large_for_the_sidecar_is_split(new_host, new_sidecar):
-    sidecar = new_sidecar("--max-disk", "8MiB")
+    sidecar = new_sidecar("--max-disk", "8MiB", start=False)
     host = new_host(sidecar)
-    host("export", some_runs(300, spans=9, sessionId="s" * 250))
+    # Any two are too large together, and they pile up until the sidecar is there.
+    host("export", some_runs(12, spans=1300, sessionId="s" * 250))
+    sidecar.start()
     assert host("flush", 20) is True
     metrics = sidecar.metrics()
     assert metrics("requests_refused_total", reason="too_large") >= 1
-    assert metrics("traces_exported_total") == 300
+    assert metrics("traces_exported_total") == 12
 
 
 def test_drops_are_heard_of_while_a_full_journal_refuses_the_runs(new_host, new_sidecar, backend):

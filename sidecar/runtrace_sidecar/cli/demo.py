@@ -45,7 +45,7 @@ def run_demo(url: str | None) -> None:
 def _run_and_show(client: Client) -> None:
     endpoint = _grpc_endpoint(client)
     token = os.environ.get("RUNTRACE_TOKEN") or os.environ.get("RUNTRACE_ADMIN_TOKEN")
-    with Plugin(endpoint, "support-demo", token=token) as plugin:
+    with Plugin(endpoint, "support-demo", token=token, spool_dir=False) as plugin:
         flow = asyncio.run(handle_refund(plugin))
         if not plugin.flush():
             raise UserError(f"the sidecar's gRPC door at {endpoint} did not take the runs")
