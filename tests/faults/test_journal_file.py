@@ -67,6 +67,19 @@ def test_one_bad_page_costs_no_pending_run(table, sidecar, backend):
     assert len(sidecar.get(f"/v1/runs/{history[0]['runId']}")["spans"]) == 4
 
 
+def test_damage_that_shows_while_it_runs_is_salvaged_with_no_ones_help(new_sidecar):
+    sidecar = new_sidecar()
+    sidecar.send(runs := some_runs(3))
+    sidecar.terminate()
+    sidecar.start()
+    with closing(sqlite3.connect(path := sidecar.data / "journal.db")) as db:
+        [(index,)] = db.execute("SELECT name FROM sqlite_master WHERE name LIKE '%autoindex_runs%'")
+    zero_first_leaf(path, index)
+    assert sidecar.post(runs).status_code == 503
+    assert until(lambda: sidecar.post(runs).json().get("duplicates")) == 3
+    assert until(sidecar.metrics)("last_journal_damage_timestamp_seconds") > 0
+
+
 def test_a_damaged_journal_of_the_first_release(released, new_sidecar, backend):
     sidecar = new_sidecar(backend=backend, start=False)
     command, env = sidecar.command, sidecar.env

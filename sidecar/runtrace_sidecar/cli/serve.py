@@ -1,5 +1,6 @@
 """`runtrace serve`."""
 
+import functools
 import gc
 import logging
 import os
@@ -16,13 +17,14 @@ from runtrace_sidecar.server import Sidecar
 from runtrace_sidecar.settings import Settings
 
 _FILES = 8192
+_RESTART = signal.SIGUSR1
 
 
 def serve_until_signalled(settings: Settings) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
     # Blocked in every thread: a handler would not wake this one if another got the signal.
-    stops = {signal.SIGTERM, signal.SIGINT}
+    stops = {signal.SIGTERM, signal.SIGINT, _RESTART}
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
     _raise_file_limit()
     allocator.keep_buffers_for_reuse()
@@ -32,9 +34,18 @@ def serve_until_signalled(settings: Settings) -> None:
         gc.freeze()
         gc.set_threshold(20_000)
         print(_banner(sidecar, settings, backend), flush=True)
-        signal.sigwait(stops)
+        sidecar.journal.database.on_damage = _ask_for_a_restart
+        stop = signal.sigwait(stops)
+    if stop == _RESTART:
+        logger.warning("starting again, to salvage the journal")
+        os.execv(sys.executable, sys.orig_argv)
     pending = sidecar.journal.counters.held("pending").runs
     print(f"stopped; {pending} pending run(s) stay in the journal", file=sys.stderr)
+
+
+@functools.cache  # Once is enough, and a second signal would reach the next start.
+def _ask_for_a_restart() -> None:
+    os.kill(os.getpid(), _RESTART)
 
 
 def _raise_file_limit() -> None:

@@ -66,7 +66,7 @@ class Ingest:
         return answer
 
     def is_alive(self) -> bool:
-        return self._thread.is_alive() and not self._journal.database.is_damaged
+        return self._thread.is_alive()
 
     def close(self) -> None:
         self._queue.put(None)

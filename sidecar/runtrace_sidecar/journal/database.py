@@ -9,7 +9,7 @@ Invariants:
 import sqlite3
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -35,8 +35,8 @@ class Database:
         self.ledger = Ledger(self.connection, budget.remembered)
         self.problem: str | None = None
         """Why the last write failed, until one succeeds."""
-        self.is_damaged = False
-        """A restart will salvage it."""
+        self.on_damage: Callable[[], None] = lambda: None
+        """Called when the file proves damaged, which the next start will then salvage."""
         self.unsaved: dict[Hashable, Statement] = {}
         """Changes that ride with the next commit. Add to it inside `counting`."""
         self.max_log_bytes = 2 * budget.checkpoint
@@ -120,7 +120,10 @@ class Database:
             raise sqlite3.OperationalError("another program has long been reading it")
 
     def _disk_failed(self, error: Exception) -> Unavailable:
-        self.is_damaged |= files.is_damage(error)
+        if files.is_damage(error):
+            with suppress(OSError):
+                files.damage_mark(self.path).touch()
+                self.on_damage()
         self.problem = f"cannot write the journal: {error}"
         with suppress(sqlite3.Error):  # On a full disk, the log's own room may do for a retry.
             self.connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()

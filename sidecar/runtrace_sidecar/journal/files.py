@@ -80,8 +80,15 @@ def is_damage(error: Exception) -> bool:
     return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
+def damage_mark(path: Path) -> Path:
+    """A file that tells the next start of damage, since its own quick check skips the indexes."""
+    return path.with_name("needs-salvage")
+
+
 def find_damage(path: Path) -> str | None:
     """What is wrong with the file, if anything. Raises UserError if it is not ours to open."""
+    if damage_mark(path).exists():
+        return "SQLite said so while it was in use"
     try:
         with closing(open_for_reading(path)) as db:
             _check_format(db, path)

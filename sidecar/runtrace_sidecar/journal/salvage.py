@@ -40,6 +40,7 @@ def salvage_if_damaged(path: Path, budget: Budget, unknown_state: State) -> None
     for suffix in (*_SIDE_FILES, ""):
         with suppress(FileNotFoundError):
             Path(f"{path}{suffix}").rename(f"{aside}{suffix}")
+    files.damage_mark(path).unlink(missing_ok=True)
     files.replace_durably(whole, path)
     logger.warning("the damaged journal is kept as %s; delete it when you no longer need it", aside)
 
