@@ -56,7 +56,7 @@ class Upkeep:
         silent = {} if is_last else self._silence.silent_for(self._host_timeout)
         # No host is given up while the spool may hold its endings, or the pod may take them along.
         if self._sweeper:
-            self._sweeper.sweep(everything=is_last or bool(silent))
+            self._sweeper.sweep(everything=is_last or any(map(self._open_runs.has_any, silent)))
         for instance in silent:
             while self._end_some_runs(instance):
                 pass

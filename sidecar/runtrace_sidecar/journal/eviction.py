@@ -70,7 +70,7 @@ class Eviction:
     def _evict_chunk(self, victim: DeliveryRow) -> None:
         """What else is in its chunk, and has not been delivered, moves to chunks of its own."""
         db, survivors = self._db, []
-        query = f"""{SELECT_DELIVERIES} WHERE id >= ?1
+        query = f"""{SELECT_DELIVERIES} WHERE id >= ?1 AND chunk = ?1
             AND id < coalesce((SELECT min(id) FROM chunks WHERE id > ?1), 1e18)"""
         for row in map(DeliveryRow._make, db.execute(query, (victim.chunk,)).fetchall()):
             if row == victim or row.state in _DELIVERED:

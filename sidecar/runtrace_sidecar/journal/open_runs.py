@@ -117,6 +117,11 @@ class OpenRuns:
         with self._database.reading() as db:
             return {instance for (instance,) in db.execute("SELECT instance FROM open_runs")}
 
+    def has_any(self, instance: str) -> bool:
+        with self._database.reading() as db:
+            query = "SELECT 1 FROM open_runs WHERE instance = ? LIMIT 1"
+            return bool(db.execute(query, (instance,)).fetchall())
+
     def of_instance(self, instance: str, max_runs: int, max_bytes: int) -> list[OpenRun]:
         found = []
         query = "SELECT id, service, segment FROM open_runs WHERE instance = ? LIMIT ?"

@@ -110,6 +110,9 @@ class Uploads:
         self._receiving.discard(upload)
         if upload in self._huge:
             self._huge.remove(upload)
+            if upload.alone.is_set():  # Others get a turn before the next huge one.
+                self._free, upload.size = self._free + upload.size, 0
+                self._admit_waiting(lambda each: each.size <= self._free)
         if upload.admitted_at is not None:
             self._resize(upload, 0)
         elif upload in self._waiting:
@@ -120,11 +123,14 @@ class Uploads:
         upload.size = size
         self._share_out()
 
-    def _share_out(self) -> None:
+    def _admit_waiting(self, fits: Callable[[_Upload], bool]) -> None:
         for upload in self._waiting[::-1]:
-            if self._fits(upload):
+            if fits(upload):
                 self._waiting.remove(upload)
                 self._admit(upload)
+
+    def _share_out(self) -> None:
+        self._admit_waiting(self._fits)
         if self._huge and all(upload.size <= HUGE_BYTES for upload in self._receiving):
             self._huge[0].alone.set()
         for upload in self._receiving if self._waiting or self._huge else ():
