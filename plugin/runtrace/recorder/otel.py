@@ -40,10 +40,10 @@ def host_resource() -> dict[str, Any]:
     pairs = (each.partition("=") for each in os.getenv("OTEL_RESOURCE_ATTRIBUTES", "").split(","))
     attributes: dict[str, Any] = {key.strip(): unquote(value.strip()) for key, _, value in pairs}
     provider = sys.modules[API].get_tracer_provider() if API in sys.modules else None
-    attributes |= getattr(getattr(provider, "resource", None), "attributes", {})
-    if str(attributes.get("service.name")).startswith("unknown_service"):  # The SDK's default.
-        del attributes["service.name"]
-    return attributes
+    theirs = dict(getattr(getattr(provider, "resource", None), "attributes", {}))
+    if str(theirs.get("service.name")).startswith("unknown_service"):  # The SDK's default.
+        del theirs["service.name"]
+    return attributes | theirs
 
 
 def as_traceparent(context: Any) -> str:
