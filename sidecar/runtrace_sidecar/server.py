@@ -71,33 +71,33 @@ class Sidecar:
 
     def __init__(self, settings: Settings, backend: Backend | None) -> None:
         check_backend_is_set(settings, backend)
-        with ExitStack() as parts:
-            self._start(settings, backend, parts)
-            self._parts = parts.pop_all()
+        with ExitStack() as running:
+            self._start(settings, backend, running)
+            self._running = running.pop_all()
 
-    def _start(self, settings: Settings, backend: Backend | None, parts: ExitStack) -> None:
+    def _start(self, settings: Settings, backend: Backend | None, running: ExitStack) -> None:
         check_is_free(settings)
-        http_socket = parts.enter_context(listen("--http", settings.http))
-        metrics_socket = parts.enter_context(listen("--metrics", settings.metrics))
+        http_socket = running.enter_context(listen("--http", settings.http))
+        metrics_socket = running.enter_context(listen("--metrics", settings.metrics))
         self.journal = journal = Journal(settings.data_dir, settings.max_disk, embedded=not backend)
-        parts.callback(journal.close)
+        running.callback(journal.close)
         exporter = Exporter(journal, connect(backend)) if backend else None
         if exporter:
             exporter.start()
-            parts.callback(exporter.drain, _DRAIN_SECONDS)
+            running.callback(exporter.drain, _DRAIN_SECONDS)
         policy = Policy(settings.content, settings.allowed_attributes, settings.redact)
         spool = SpoolFolders(settings.spool_dir, journal.id) if settings.sweeps_spool else None
         ingest = Ingest(journal, policy, spool=spool)
-        parts.callback(ingest.close)
+        running.callback(ingest.close)
         sweeper = Sweeper(spool, ingest) if spool else None
-        parts.callback(Upkeep(journal, ingest, sweeper, settings.host_timeout).close)
+        running.callback(Upkeep(journal, ingest, sweeper, settings.host_timeout).close)
 
         # All listeners share one event loop, on a thread of its own.
-        portal = parts.enter_context(start_blocking_portal())
+        portal = running.enter_context(start_blocking_portal())
         portal.call(_throttle_loop_errors)
 
         def serve(server: AbstractAsyncContextManager[T]) -> T:
-            return parts.enter_context(portal.wrap_async_context_manager(server))
+            return running.enter_context(portal.wrap_async_context_manager(server))
 
         uploads, files = Uploads(), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         grpc_address = serve(
@@ -129,7 +129,7 @@ class Sidecar:
         self.metrics_url = f"http://{metrics_address}/metrics"
 
     def close(self) -> None:
-        self._parts.close()
+        self._running.close()
 
     def __enter__(self) -> Self:
         return self

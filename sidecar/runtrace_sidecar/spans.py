@@ -11,7 +11,7 @@ from runtrace.contract.model import Annotation, Attributes, Content, Cost, Part,
 HOST_LOST = "host_lost"
 
 
-class Span(Struct, frozen=True, gc=False, omit_defaults=True):
+class TypedSpan(Struct, frozen=True, gc=False, omit_defaults=True):
     span_id: bytes
     parent_id: bytes
     started_at: int
@@ -40,14 +40,14 @@ class SpanLink(Struct, frozen=True, gc=False):
     flags: int
 
 
-class Run(Struct, frozen=True, gc=False, omit_defaults=True):
+class RunHeader(Struct, frozen=True, gc=False, omit_defaults=True):
     """What the spans of a run share, and what its own span has beyond any other."""
 
     run_id: str
     trace_id: bytes
     flags: int
     """The W3C trace flags."""
-    span: Span
+    span: TypedSpan
     parent_run_id: str | None = None
     root_run_id: str | None = None
     session_id: str | None = None
@@ -63,12 +63,12 @@ class Run(Struct, frozen=True, gc=False, omit_defaults=True):
 class Segment(Struct, frozen=True, gc=False, omit_defaults=True):
     """The spans of one run that arrived together: all of them, unless there is a `part`."""
 
-    run: Run
-    spans: list[Span]
+    run: RunHeader
+    spans: list[TypedSpan]
     """Those that have ended."""
     ends_run: bool
     """Whether the run's own span is final, and is exported with these."""
-    open_spans: list[Span] | None = None
+    open_spans: list[TypedSpan] | None = None
     part: Part | None = None
 
     @property

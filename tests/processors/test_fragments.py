@@ -7,7 +7,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import ScopeSpans, Span, TracesData
 from runtrace.contract.framing import cut_within
 from runtrace_sidecar.otlp import fragments
 from runtrace_sidecar.otlp.fragments import EVENT_ATTRIBUTE, SPAN_ATTRIBUTE
-from runtrace_sidecar.spans import Span as TypedSpan
+from runtrace_sidecar.spans import TypedSpan
 
 keys = st.text(min_size=1, max_size=200)
 texts = st.text() | st.builds(lambda c, n: c * n, st.sampled_from("aé🤖"), st.integers(0, 20_000))

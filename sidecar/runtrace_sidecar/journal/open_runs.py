@@ -18,7 +18,7 @@ from runtrace_sidecar.journal.database import Database
 from runtrace_sidecar.otlp import mapping
 from runtrace_sidecar.processors.lost_hosts import LostSpans
 from runtrace_sidecar.processors.normalise import SLOT_NAME
-from runtrace_sidecar.spans import Segment, Span
+from runtrace_sidecar.spans import Segment, TypedSpan
 
 
 class OpenRow(NamedTuple):
@@ -88,14 +88,14 @@ def open_row(service: str, segment: Segment, part: Part) -> OpenRow:
     )
 
 
-def _current_span(open_spans: list[Span]) -> Span | None:
+def _current_span(open_spans: list[TypedSpan]) -> TypedSpan | None:
     """Of the innermost, the one that has been open longest: it is the likeliest to be stuck."""
     parents = {span.parent_id for span in open_spans}
     innermost = (span for span in open_spans if span.span_id not in parents)
     return min(innermost, key=lambda span: span.started_at, default=None)
 
 
-def _name(span: Span, open_spans: list[Span]) -> str:
+def _name(span: TypedSpan, open_spans: list[TypedSpan]) -> str:
     if span.name == SLOT_NAME:  # The host knows it as the span above.
         span = next((each for each in open_spans if each.span_id == span.parent_id), span)
     return mapping.span_name(mapping.SPAN_KIND, span.kind or "", span.name or "")

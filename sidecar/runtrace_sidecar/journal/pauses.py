@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from runtrace.contract import ids
-from runtrace_sidecar.spans import Run
+from runtrace_sidecar.spans import RunHeader
 
 KEY = "pauseKey"
 IS_WAITING = """(r.status = 'paused' AND EXISTS (SELECT 1 FROM pauses WHERE seq = r.seq)
@@ -19,18 +19,18 @@ class Resumption(NamedTuple):
     started_at: int
 
 
-def pause_names(run: Run) -> list[str]:
+def pause_names(run: RunHeader) -> list[str]:
     """A run that paused inside another is resumed with the top of its tree."""
     root = ids.run_span_id(run.root_run_id or run.run_id)
     return list({run.span.span_id.hex(), root.hex(), *_pause_key(run)})
 
 
-def resumptions(run: Run) -> list[Resumption]:
+def resumptions(run: RunHeader) -> list[Resumption]:
     linked = [link.span_id.hex() for link in run.links or () if link.relation == "resumes"]
     return [Resumption(name, run.span.started_at) for name in (*linked, *_pause_key(run))]
 
 
-def _pause_key(run: Run) -> list[str]:
+def _pause_key(run: RunHeader) -> list[str]:
     key = (run.span.attributes or {}).get(KEY)
     return [key] if key else []
 

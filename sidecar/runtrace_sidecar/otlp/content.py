@@ -9,7 +9,7 @@ from runtrace.contract.content import CONTENT_KINDS
 from runtrace.contract.limits import MAX_CONTENT_BYTES, MAX_NAME_CHARS, MIB
 from runtrace_sidecar.otlp import values
 from runtrace_sidecar.otlp.fragments import SPAN_ATTRIBUTE
-from runtrace_sidecar.spans import Span
+from runtrace_sidecar.spans import TypedSpan
 
 _INPUT, _OUTPUT = "gen_ai.input.messages", "gen_ai.output.messages"
 _MESSAGE_KEYS = {
@@ -23,7 +23,7 @@ _encoders = {
 }
 
 
-def encode_content(span: Span) -> bytes:
+def encode_content(span: TypedSpan) -> bytes:
     by_key: dict[str, list[Any]] = {}
     conversations: dict[str, list[Any]] = {}
     for item in span.content or ():

@@ -15,7 +15,7 @@ from runtrace_sidecar.otlp.content import encode_content
 from runtrace_sidecar.otlp.fragments import EVENT_ATTRIBUTE, SPAN_ATTRIBUTE, Memo
 from runtrace_sidecar.otlp.values import Encoder, key_value
 from runtrace_sidecar.processors.normalise import END_OF_TIME
-from runtrace_sidecar.spans import Run, Segment, Span
+from runtrace_sidecar.spans import RunHeader, Segment, TypedSpan
 
 MAX_EVENTS = 1000
 _MAX_EVENT_BYTES = MIB
@@ -72,7 +72,7 @@ def encode(segment: Segment, max_bytes: int) -> bytes:
     return encoded.getvalue()
 
 
-def _run_body(run: Run) -> bytes:
+def _run_body(run: RunHeader) -> bytes:
     span = run.span
     body = templates.runs[span.kind, span.name, span.status, span.code] + _run_id(run.run_id)
     if run.parent_run_id:
@@ -90,7 +90,7 @@ def _run_body(run: Run) -> bytes:
     return body
 
 
-def _span_bodies(spans: list[Span]) -> list[bytes]:
+def _span_bodies(spans: list[TypedSpan]) -> list[bytes]:
     bodies = []
     for span in spans:
         kind = span.kind
@@ -116,7 +116,7 @@ def _span_bodies(spans: list[Span]) -> list[bytes]:
     return bodies
 
 
-def _addendum_body(span: Span) -> bytes:
+def _addendum_body(span: TypedSpan) -> bytes:
     body = templates.addenda[span.kind, span.name, span.status, span.code]
     encode_usage = templates.call_usage if span.kind == "model" else templates.rolled_up_usage
     return body + encode_usage(span.usage) if span.usage else body
@@ -126,7 +126,7 @@ def _attributes(encoders: Mapping[str, Encoder], attributes: Attributes) -> byte
     return b"".join([encoders[key](value) for key, value in attributes.items()])
 
 
-def _detail(span: Span) -> bytes:
+def _detail(span: TypedSpan) -> bytes:
     encoded = _cost(span.cost) if span.cost else b""
     if span.content:
         encoded += encode_content(span)
@@ -156,7 +156,7 @@ def _events(annotations: list[Annotation[int]], fallback_time: int) -> bytes:
     return b"".join(events)
 
 
-def _links(run: Run) -> bytes:
+def _links(run: RunHeader) -> bytes:
     span = otlp.Span(dropped_links_count=run.dropped_links)
     for link in run.links or ():
         added = span.links.add(trace_id=link.trace_id, span_id=link.span_id, flags=link.flags)

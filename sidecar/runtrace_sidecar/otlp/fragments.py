@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from runtrace.contract.limits import MIB
-from runtrace_sidecar.spans import Span
+from runtrace_sidecar.spans import TypedSpan
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -113,7 +113,7 @@ def event(time: int, name: str, rest: bytes) -> bytes:
     return field(SPAN_EVENT, struct.pack("<BQ", 0x09, time) + field(b"\x12", name.encode()) + rest)
 
 
-def spans(trace: bytes, typed: list[Span], bodies: list[bytes], shared: bytes) -> bytes:
+def spans(trace: bytes, typed: list[TypedSpan], bodies: list[bytes], shared: bytes) -> bytes:
     """Entries of `ScopeSpans.spans`: each span's ids and times, its body, and the shared fields."""
     pieces: list[bytes] = []
     lead = b"\x0a\x10" + trace + b"\x12\x08"

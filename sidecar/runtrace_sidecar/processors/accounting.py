@@ -11,7 +11,7 @@ from runtrace.contract.metadata import COMPACTION
 from runtrace.contract.model import Annotation, Cost, Usage
 from runtrace_sidecar.processors import spending
 from runtrace_sidecar.processors.spending import Tokens
-from runtrace_sidecar.spans import Segment, Span
+from runtrace_sidecar.spans import Segment, TypedSpan
 
 SKILL_TOOL = "fevex__load_skill"
 # Seconds, from a cached tool call to a workflow that waits a day for approval.
@@ -36,7 +36,7 @@ class Timings(Struct, gc=False, array_like=True):
     exemplars: dict[int, Exemplar] = {}
     total_ns: int = 0
 
-    def observe(self, span: Span, trace_id: str) -> None:
+    def observe(self, span: TypedSpan, trace_id: str) -> None:
         duration = span.ended_at - span.started_at
         bucket = bisect_left(_BUCKETS_NS, duration)
         if bucket in self.buckets:

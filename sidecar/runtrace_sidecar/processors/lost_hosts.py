@@ -11,7 +11,7 @@ from runtrace.contract import ids
 from runtrace.contract.model import Cost, Usage
 from runtrace_sidecar.processors import spending
 from runtrace_sidecar.processors.spending import Spent
-from runtrace_sidecar.spans import HOST_LOST, Segment, Span
+from runtrace_sidecar.spans import HOST_LOST, Segment, TypedSpan
 
 
 class Exported(Struct, frozen=True, omit_defaults=True):
@@ -29,7 +29,7 @@ LostSpans = dict[str, Exported]
 def end_as_lost(latest: Segment, at: int, earlier: LostSpans) -> tuple[Segment, LostSpans]:
     """End the run of this part at about `at`, as far as an earlier loss has not ended it."""
 
-    def ended(span: Span) -> Span:
+    def ended(span: TypedSpan) -> TypedSpan:
         return replace(span, status="failed", code=HOST_LOST, ended_at=max(at, span.started_at))
 
     # Without an ending there is no telling how much of a roll-up its parts have counted.
@@ -60,7 +60,7 @@ def as_continuation(segment: Segment, lost: LostSpans) -> Segment:
     return replace(segment, spans=spans, ends_run=False)
 
 
-def _addendum(run_id: str, span: Span, exported: Exported) -> Span:
+def _addendum(run_id: str, span: TypedSpan, exported: Exported) -> TypedSpan:
     usage, cost = spending.beyond(
         Spent(span.usage, span.cost), Spent(exported.usage, exported.cost)
     )

@@ -9,7 +9,7 @@ from runtrace.contract.limits import MAX_FIELD_CHARS, MAX_ITEMS, MAX_NAME_CHARS,
 from runtrace.contract.model import Cost, Link, Model, Part, RunTrace, SpanRecord, Usage
 from runtrace.contract.refusals import TOO_MANY_SPANS, BadRecord
 from runtrace_sidecar.processors import placement
-from runtrace_sidecar.spans import Run, Segment, Span, SpanLink
+from runtrace_sidecar.spans import RunHeader, Segment, SpanLink, TypedSpan
 
 END_OF_TIME = 2**63
 SLOT_NAME = "child run"
@@ -34,7 +34,7 @@ def normalise(record: RunTrace[int]) -> Segment:
     return _part(run, spans, record.part, record.ends_run)
 
 
-def _part(run: Run, spans: list[Span], part: Part, ends_run: bool) -> Segment:
+def _part(run: RunHeader, spans: list[TypedSpan], part: Part, ends_run: bool) -> Segment:
     part = replace(
         part,
         earlier_usage=part.earlier_usage and _sound_usage(part.earlier_usage),
@@ -49,7 +49,7 @@ def _part(run: Run, spans: list[Span], part: Part, ends_run: bool) -> Segment:
     )
 
 
-def _run(record: RunTrace[int]) -> Run:
+def _run(record: RunTrace[int]) -> RunHeader:
     run_id, links = record.run_id, record.links
     continued = ids.parse_traceparent(record.traceparent) if record.traceparent else None
     trace_id = ids.trace_id(record.root_run_id or record.parent_run_id or run_id, continued)
@@ -77,7 +77,7 @@ def _run(record: RunTrace[int]) -> Run:
         ended_at = _mended_end(record, "")
 
     # Positional, here and for spans: keywords cost a third more.
-    span = Span(
+    span = TypedSpan(
         ids.run_span_id(run_id),
         placement.run_parent(record, continued),
         record.started_at,
@@ -94,7 +94,7 @@ def _run(record: RunTrace[int]) -> Run:
         record.content,
         withheld,
     )
-    return Run(
+    return RunHeader(
         run_id,
         trace_id,
         flags,
@@ -116,11 +116,13 @@ def _link_targets(links: list[Link]) -> list[SpanLink]:
     return [target for link in links[:MAX_ITEMS] if (target := placement.link_target(link))]
 
 
-def _spans(run: RunTrace[int], records: list[SpanRecord[int]], run_span_id: bytes) -> list[Span]:
+def _spans(
+    run: RunTrace[int], records: list[SpanRecord[int]], run_span_id: bytes
+) -> list[TypedSpan]:
     placed = placement.span_ids(run, records)
     final_id_of = placed.by_given_id.get
     default_model = run.model or _NO_MODEL
-    spans: list[Span] = []
+    spans: list[TypedSpan] = []
     for record, span_id in zip(records, placed.in_order):  # noqa: B905
         ended_at, name, provider = record.ended_at, record.name, None
         if not 0 < record.started_at <= ended_at < END_OF_TIME:
@@ -134,7 +136,7 @@ def _spans(run: RunTrace[int], records: list[SpanRecord[int]], run_span_id: byte
             name, provider = model.model, model.provider
         parent_id = final_id_of(record.parent_id, span_id)
         spans.append(
-            Span(
+            TypedSpan(
                 span_id,
                 run_span_id if parent_id is span_id else parent_id,
                 record.started_at,
@@ -158,9 +160,9 @@ def _spans(run: RunTrace[int], records: list[SpanRecord[int]], run_span_id: byte
     return spans
 
 
-def _slot(above: Span, child_run_id: str) -> Span:
+def _slot(above: TypedSpan, child_run_id: str) -> TypedSpan:
     """The span that a child run hangs from, when the one that names it must keep its own id."""
-    return Span(
+    return TypedSpan(
         ids.slot_span_id(child_run_id),
         above.span_id,
         above.started_at,

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from runtrace.contract.policy import Policy
-from runtrace_sidecar.spans import Segment, Span
+from runtrace_sidecar.spans import Segment, TypedSpan
 
 
 def screen(segment: Segment, policy: Policy) -> Segment:
@@ -20,7 +20,7 @@ def screen(segment: Segment, policy: Policy) -> Segment:
     )
 
 
-def _is_all_metadata(spans: list[Span], policy: Policy) -> bool:
+def _is_all_metadata(spans: list[TypedSpan], policy: Policy) -> bool:
     """The usual case, in which nothing need be copied."""
     for span in spans:
         if span.annotations or span.content:
@@ -30,5 +30,5 @@ def _is_all_metadata(spans: list[Span], policy: Policy) -> bool:
     return True
 
 
-def _screen_spans(spans: list[Span], policy: Policy) -> list[Span]:
+def _screen_spans(spans: list[TypedSpan], policy: Policy) -> list[TypedSpan]:
     return [policy.screen(span, policy.span_gate(span.kind)) for span in spans]

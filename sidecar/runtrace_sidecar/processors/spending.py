@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from runtrace.contract.model import Cost, Part, Usage
-from runtrace_sidecar.spans import Span
+from runtrace_sidecar.spans import TypedSpan
 
 RUN_KINDS = ("agent", "workflow", "team", "request")
 
@@ -58,22 +58,22 @@ class Spending:
         if cost:
             self.costs[cost.currency or ""] += cost.amount or 0
 
-    def add_spans(self, spans: Iterable[Span]) -> None:
+    def add_spans(self, spans: Iterable[TypedSpan]) -> None:
         for span in spans:
             if span.usage or span.cost:
                 self.add(counted_usage(span), span.cost and counted_cost(span))
 
 
-def counted_usage(span: Span) -> Usage | None:
+def counted_usage(span: TypedSpan) -> Usage | None:
     return span.usage if span.kind == "model" or (span.addendum and span.kind == "agent") else None
 
 
-def counted_cost(span: Span) -> Cost | None:
+def counted_cost(span: TypedSpan) -> Cost | None:
     is_roll_up = span.addendum and span.kind != "agent" and span.kind in RUN_KINDS
     return None if is_roll_up else span.cost
 
 
-def remainder(own: Span, spans: Iterable[Span], part: Part | None = None) -> Spent:
+def remainder(own: TypedSpan, spans: Iterable[TypedSpan], part: Part | None = None) -> Spent:
     """What the roll-up of a run that has ended adds to the spans of all its parts."""
     if own.kind != "agent" or not (own.usage or own.cost):
         return Spent()

@@ -13,7 +13,7 @@ from runtrace.contract.limits import MIB
 from runtrace.contract.model import Cost, Usage
 from runtrace_sidecar.otlp import mapping
 from runtrace_sidecar.query.facts import Event, Fact, facts
-from runtrace_sidecar.spans import Span
+from runtrace_sidecar.spans import TypedSpan
 
 
 class Row(Struct, rename="camel", omit_defaults=True, gc=False):
@@ -89,14 +89,14 @@ def _cost(attributes: dict[str, Any]) -> Cost | None:
     return None if amount is None else Cost(amount, attributes.get(mapping.COST_CURRENCY))
 
 
-def as_typed_span(row: Row) -> Span:
+def as_typed_span(row: Row) -> TypedSpan:
     """With all that the rules of spending look at."""
     value = row.attributes.get
     adds_to = value(mapping.ADDENDUM_TO)
     kind = adds_to or value(mapping.RUN_KIND if row.is_run else mapping.SPAN_KIND)
     is_call = kind == "model" and not row.is_run
     counts = list(map(value, mapping.CALL_USAGE if is_call else mapping.ROLLED_UP_USAGE))
-    return Span(
+    return TypedSpan(
         span_id=b"",
         parent_id=b"",
         started_at=int(row.started_at * 1e6),

@@ -14,7 +14,7 @@ from runtrace_sidecar.otlp.encoder import encode
 from runtrace_sidecar.processors import spending
 from runtrace_sidecar.query.facts import describe_cost, describe_tokens
 from runtrace_sidecar.query.rows import Row, as_typed_span, read_rows
-from runtrace_sidecar.spans import Segment, Span
+from runtrace_sidecar.spans import Segment, TypedSpan
 
 
 def describe_run(run: StoredRun) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def describe_tree(tree: StoredTree) -> dict[str, Any]:
 def _open_rows(latest: Segment) -> list[Row]:
     now = time.time_ns()
 
-    def until_now(span: Span) -> Span:
+    def until_now(span: TypedSpan) -> TypedSpan:
         return replace(span, ended_at=max(now, span.started_at))
 
     run = replace(latest.run, span=until_now(latest.run.span))
@@ -75,8 +75,8 @@ def _open_rows(latest: Segment) -> list[Row]:
 
 def _totals(rows: list[Row]) -> dict[str, Any]:
     total = spending.Spending()
-    endings: dict[str, Span] = {}
-    inner = defaultdict[str, list[Span]](list)
+    endings: dict[str, TypedSpan] = {}
+    inner = defaultdict[str, list[TypedSpan]](list)
     for row in rows:
         if row.is_run:
             endings[row.run_id] = as_typed_span(row)
