@@ -49,10 +49,10 @@ class Uncommitted:
 class Staged:
     """One request, ready to be committed. Nothing outside it has changed yet."""
 
-    def __init__(self, journal: Journal, service: str, label: str, resources: Resources) -> None:
+    def __init__(self, journal: Journal, service: str, tally: Tally, resources: Resources) -> None:
         self.verdict = Verdict()
         self.changes = Changes()
-        self.tally = Tally(label)
+        self.tally = tally
         self.duplicates = Amount()
         self.rejected = defaultdict[str, Amount](Amount)
         """By reason."""

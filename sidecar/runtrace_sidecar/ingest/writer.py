@@ -29,7 +29,9 @@ class Writer:
         service = self._resources.service(claimed_service)
         with self._journal.database.counting() as ledger:
             label = ledger.service(service)
-        return Staged(self._journal, service, label, self._resources)
+        return Staged(
+            self._journal, service, self.totals.new_tally(label, time.time()), self._resources
+        )
 
     @contextmanager
     def commit(self, staged: list[Staged]) -> Iterator[Ledger]:

@@ -13,7 +13,6 @@ from typing import Generic, Protocol, Self, TypeVar
 from msgspec import Struct
 
 from runtrace.contract.labels import IDLE_SECONDS, OVERFLOW, label
-from runtrace_sidecar.otlp.fragments import MANY_NAMES, Memo
 from runtrace_sidecar.processors.accounting import Labels
 
 Values = tuple[str, ...]
@@ -34,9 +33,6 @@ class Series(Struct, Generic[Cell], array_like=True, gc=False):
 
 def all_overflow(values: Values) -> Values:
     return (values[0], *[OVERFLOW] * (len(values) - 1))
-
-
-_cleaned = Memo[Labels, Values](lambda labels: tuple(map(label, labels)), MANY_NAMES)
 
 
 class Family(Generic[Cell]):
@@ -64,13 +60,25 @@ class Family(Generic[Cell]):
     def restore(self, series: Iterable[tuple[Values, Series[Cell]]]) -> None:
         self._series = OrderedDict(series)
 
+    def folder(self, service: str, now: float) -> Callable[[Labels], Labels]:
+        """Labels that will overflow are added up at once, so that thousands of them stay cheap."""
+        kept, overflow = self._series, self._overflow
+        if len(kept) < self._cap or self._has_an_idle_one(now):
+            return tuple
+
+        def fold(labels: Labels) -> Labels:
+            values = (service, *map(label, labels))
+            return labels if values in kept else overflow(values)[1:]
+
+        return fold
+
     def merge(self, service: str, sums: Iterable[tuple[Labels, Cell]], at: float) -> None:
         """Takes the cells over."""
         with self._lock:
             kept = self._series
             has_room = True
             for labels, cell in sums:
-                values = (service, *_cleaned[labels])
+                values = (service, *map(label, labels))
                 if values not in kept and not (has_room := has_room and self._make_room(at)):
                     values = self._overflow(values)
                 if found := kept.get(values):
@@ -84,6 +92,9 @@ class Family(Generic[Cell]):
         kept = self._series
         if len(kept) < self._cap:
             return True
-        if is_idle := now - next(iter(kept.values())).updated_at > IDLE_SECONDS:
+        if is_idle := self._has_an_idle_one(now):
             kept.popitem(last=False)
         return is_idle
+
+    def _has_an_idle_one(self, now: float) -> bool:
+        return now - next(iter(self._series.values())).updated_at > IDLE_SECONDS

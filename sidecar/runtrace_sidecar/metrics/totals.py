@@ -67,6 +67,9 @@ class Totals:
         for each in stored:
             self._replay(msgspec.json.decode(each, type=_Stored))
 
+    def new_tally(self, service: str, now: float) -> Tally:
+        return Tally(service, lambda family: self._families[family].folder(service, now))
+
     def merge(self, increment: Increment) -> None:
         for name, sums in increment.sums.items():
             self._families[name].merge(increment.service, sums, increment.at)

@@ -54,21 +54,32 @@ def encode(segment: Segment, max_bytes: int) -> bytes:
     if run.tags:
         shared += b"".join([templates.tags[tag] for tag in run.tags.items()])
     flags = run.flags | _KNOWS_IF_REMOTE
-    encoded = io.BytesIO()
+    encoded = b""
     if segment.ends_run:
         remote = _REMOTE if run.span.parent_id and not run.parent_run_id else 0
         body = _run_body(run) + templates.flags[flags | remote]
-        encoded.write(fragments.spans(run.trace_id, [run.span], [body], shared))
-    shared += templates.flags[flags]
-    # Some at a time, since what every span repeats can multiply a small record.
-    for start in range(0, len(segment.spans), _SPANS_AT_ONCE):
-        spans = segment.spans[start : start + _SPANS_AT_ONCE]
-        encoded.write(fragments.spans(run.trace_id, spans, _span_bodies(spans), shared))
-        if encoded.tell() > max_bytes:
-            break
-    if encoded.tell() > max_bytes:
+        encoded = fragments.spans(run.trace_id, [run.span], [body], shared)
+    if spans := segment.spans:
+        shared += templates.flags[flags]
+        if len(spans) <= _SPANS_AT_ONCE:
+            encoded += fragments.spans(run.trace_id, spans, _span_bodies(spans), shared)
+        else:
+            encoded = _with_many_spans(encoded, segment, shared, max_bytes)
+    if len(encoded) > max_bytes:
         message = f"over {max_bytes / MIB:g} MiB as OTLP, the most that the journal takes"
         raise BadRecord("spans", message, "too_large")
+    return encoded
+
+
+def _with_many_spans(head: bytes, segment: Segment, shared: bytes, max_bytes: int) -> bytes:
+    """It stops soon after `max_bytes`, since what every span repeats can multiply a record."""
+    encoded = io.BytesIO()
+    encoded.write(head)
+    for start in range(0, len(segment.spans), _SPANS_AT_ONCE):
+        spans = segment.spans[start : start + _SPANS_AT_ONCE]
+        encoded.write(fragments.spans(segment.run.trace_id, spans, _span_bodies(spans), shared))
+        if encoded.tell() > max_bytes:
+            break
     return encoded.getvalue()
 
 

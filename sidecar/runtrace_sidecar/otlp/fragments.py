@@ -34,13 +34,19 @@ class Memo(dict[K, V], Generic[K, V]):
     def __missing__(self, key: K) -> V:
         value = self._make(key)
         # A value is mostly its key again, and a character may take four bytes in each.
-        self._room -= _ENTRY_BYTES + (0 if type(key) is int else 4 * len(str(key)))
+        self._room -= _ENTRY_BYTES + 4 * _characters(key)
         if self._room < 0:
             self.clear()
             self._room = self._max_bytes
         else:
             self[key] = value
         return value
+
+
+def _characters(key: object) -> int:
+    if type(key) is tuple:
+        return sum(map(len, filter(None, key)))
+    return 0 if type(key) is int else len(str(key))
 
 
 def varint(number: int) -> bytes:

@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 from msgspec import Struct
 
@@ -20,6 +21,8 @@ _BUCKETS_NS = [round(bound * 1e9) for bound in BUCKETS]
 _RELAY_MARKS = {"workflowStepId", "teamDelegationId"}
 
 Labels = tuple[str | None, ...]
+Folding = Callable[[str], Callable[[Labels], Labels]]
+Cell = TypeVar("Cell")
 
 
 class Exemplar(Struct, gc=False, array_like=True):
@@ -91,22 +94,36 @@ def _is_just(roll_up: Usage, inputs: int, outputs: int) -> bool:
     return roll_up == Usage(inputs, outputs, roll_up.total_tokens)
 
 
+class Sums(dict[Labels, Cell], Generic[Cell]):
+    """Maps labels as they come to their cell. Those that fold to the same labels share one."""
+
+    def __init__(self, new_cell: Callable[[], Cell], fold: Callable[[Labels], Labels]) -> None:
+        self.by_folded_labels = defaultdict[Labels, Cell](new_cell)
+        self._fold = fold
+
+    def __missing__(self, labels: Labels) -> Cell:
+        cell = self[labels] = self.by_folded_labels[self._fold(labels)]
+        return cell
+
+
 class Tally:
     """The sums over some segments of one service. metrics/totals.py names each family's labels."""
 
-    def __init__(self, service: str) -> None:
+    def __init__(self, service: str, folding: Folding = lambda family: tuple) -> None:
+        """`folding` gives, by a family's name, what its labels will become in the metrics."""
         self.service = service
-        self.runs = defaultdict[Labels, Timings](Timings)
-        self.models = defaultdict[Labels, Timings](Timings)
-        self.tools = defaultdict[Labels, Timings](Timings)
-        self.tokens = defaultdict[Labels, ModelUse](ModelUse)
-        self.codes = defaultdict[Labels, Sum](Sum)
-        self.costs = defaultdict[Labels, Sum](Sum)
-        self.skill_loads = defaultdict[Labels, Sum](Sum)
-        self.compactions = defaultdict[Labels, Compactions](Compactions)
+        self.runs = Sums(Timings, folding("runs"))
+        self.models = Sums(Timings, folding("models"))
+        self.tools = Sums(Timings, folding("tools"))
+        self.tokens = Sums(ModelUse, folding("tokens"))
+        self.codes = Sums(Sum, folding("codes"))
+        self.costs = Sums(Sum, folding("costs"))
+        self.skill_loads = Sums(Sum, folding("skill_loads"))
+        self.compactions = Sums(Compactions, folding("compactions"))
 
     def families(self) -> dict[str, dict[Labels, Any]]:
-        return {name: cells for name, cells in vars(self).items() if isinstance(cells, dict)}
+        named = vars(self).items()
+        return {name: sums.by_folded_labels for name, sums in named if isinstance(sums, Sums)}
 
     def add(self, segment: Segment) -> None:
         run = segment.run
