@@ -109,7 +109,8 @@ def test_any_damage_leaves_a_sound_journal_that_balances(sidecar, backend, tmp_p
         failed = sum(each.amount.runs for each in counters.losses())
         went = counters.flow("exported").runs + failed + counters.held("pending").runs
         assert counters.flow("received").runs + counters.flow("retried").runs == went
-        assert len(kept := list(folder.glob("*damaged-*Z"))) <= 1
+        kept = list(folder.glob("*damaged-*Z"))
+        assert len(kept) <= 1
         for run in reader.runs({}, 2**62, 2000)[::250]:
             # SQLite cannot see damage to the last page of a blob, so only our checksum does.
             with nullcontext() if kept else suppress(Damaged):
