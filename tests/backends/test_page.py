@@ -36,7 +36,7 @@ def test_from_empty_to_a_live_tree_and_its_download(page, new_sidecar, backend):
     expect(page.locator("#counters")).to_contain_text("exported6")
     page.get_by_role("link", name="refunds").click()
     expect(page.locator("#trace-head")).to_contain_text(
-        "22 spans · 11,500 in · 745 out · 0.0218 USD"
+        "22 spans · 11,500 in · 745 out · 0.02183 USD"
     )
     expect(row(page, "policy-researcher")).to_contain_text("compacted 9,000 → 2,500")
     expect(row(page, "lookup_order")).to_contain_text(["failed: TimeoutError", "attempt 2"])
@@ -85,17 +85,19 @@ def test_health_and_retry_behind_the_admin_token(page, new_sidecar, backend, new
     sidecar = new_sidecar("--admin-token", "s3cret", backend=backend, start=False)
     plugin = new_plugin(sidecar.grpc, "shop", max_queued=2)
     plugin.run("still open")
-    for run in some_runs(5):
+    for run in some_runs(5, agentName="poison"):
         plugin.export(run)
     page.goto(sidecar.start().url)
     for token in ("wrong", "s3cret"):
         expect(page.locator("#problem")).to_contain_text("--admin-token")
         page.get_by_label("Admin token").fill(token)
         page.keyboard.press("Enter")
-    expect(page.locator("#counters")).to_have_text("exported0pending0failed2dropped3")
+    expect(page.locator("#counters")).to_have_text("exported0pending2failed0dropped3")
     expect(page.locator("#problem")).to_contain_text("refused the credentials")
+    backend.behaviour = lambda body: Reply(400) if b"poison" in body else None
+    expect(page.locator("#counters")).to_have_text("exported0pending0failed2dropped3")
     expect(page.locator("#health-summary")).to_have_text(
-        "2 failed at sidecar (backend_unauthorized) · 3 dropped at plugin (queue_full) · "
+        "2 failed at sidecar (backend_rejected) · 3 dropped at plugin (queue_full) · "
         "1 live plugin, 1 open run"
     )
     page.locator("#health-summary").click()
