@@ -291,6 +291,7 @@ class Exporter:
         with locked():
             if self.queue.is_closed:
                 return
+            self._users.clear()  # Under gevent 24, their callbacks fail as Python exits.
             was_holding = self.queue.held_records
             self._left_in_spool = self.queue.close()
             self.delivery.save_losses()
@@ -328,6 +329,7 @@ class Exporter:
             logger.warning("runtrace: the sidecar has not heard of all lost runs: %s", losses)
 
     def leave_to_parent_process(self) -> None:
+        self._users.clear()
         self.open_runs.leave_to_parent_process()
         if self.spool:
             self.spool.close_files()
