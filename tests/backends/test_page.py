@@ -111,6 +111,20 @@ def test_health_and_retry_behind_the_admin_token(page, new_sidecar, backend, new
     expect(page.locator("#problem")).to_have_text("The sidecar does not answer.")
 
 
+def test_an_open_run_shows_as_running_until_it_ends(page, new_sidecar, new_plugin):
+    sidecar = new_sidecar()
+    with new_plugin(sidecar.grpc).run("stuck") as agent:
+        agent.tool("search").end()
+        with agent.tool("hangs"):
+            page.goto(sidecar.url)
+            expect(page.locator("#runs")).to_contain_text(re.compile("stuck.*running"))
+            page.get_by_role("link", name="stuck").click()
+            expect(row(page, "hangs")).to_contain_text("running")
+            expect(row(page, "search")).not_to_contain_text("running")
+    expect(row(page, "running")).to_have_count(0)
+    expect(page.get_by_role("treeitem")).to_have_count(3)
+
+
 def test_what_is_missing_shows_until_it_arrives(page, new_sidecar):
     sidecar = new_sidecar()
     first, second, *others, coordinator = recorded("workflow-sequential")
