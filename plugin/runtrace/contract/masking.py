@@ -62,12 +62,16 @@ def redactor(patterns: Iterable[str]) -> Redact | None:
 
 
 def masked(value: Any, redact: Redact | None = None) -> Any:
-    """A copy of a JSON-like value, with keys and tokens masked, and each text put to `redact`."""
+    """A JSON-like value with keys and tokens masked, and each text put to `redact`.
+
+    It shares with `value` the parts that did not change, which halves the memory of a huge one.
+    """
     if isinstance(value, str):
         text = KEYS.sub(_mask_key, value)
         return redact(text) if redact else text
     if isinstance(value, list):
-        return [masked(item, redact) for item in value]
+        items = [masked(item, redact) for item in value]
+        return value if items == value else items
     if not isinstance(value, dict):
         return value
     copy = {}
@@ -79,4 +83,4 @@ def masked(value: Any, redact: Redact | None = None) -> Any:
         else:
             is_secret = isinstance(item, str) and SECRET_NAME.fullmatch(key)
             copy[masked(key, redact)] = MASK if is_secret else masked(item, redact)
-    return copy
+    return value if copy == value else copy

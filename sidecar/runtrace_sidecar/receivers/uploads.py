@@ -3,7 +3,7 @@
 A request first reserves the most that it may turn out to be. While others wait for room, one that
 is slow to arrive is cut off, and the newest waiter goes first. So stalled clients, however many,
 hold up a healthy one only for a moment. A huge request takes ten times its size to process, so
-it has the pipeline to itself, with no large one arriving meanwhile.
+all others together may hold only a little meanwhile.
 """
 
 import asyncio
@@ -19,6 +19,7 @@ from runtrace.contract.refusals import Unavailable
 from runtrace_sidecar.ingest.requests import HUGE_BYTES, Verdict
 
 MAX_BYTES = 2 * MAX_REQUEST_BYTES + 8 * MIB
+_BESIDE_HUGE_BYTES = 2 * HUGE_BYTES
 _OVERHEAD = 32 * 1024
 _MAX_WAITING = 128
 _WAIT_SECONDS = 8  # Less than a plugin's deadline, so that it is told why.
@@ -87,7 +88,11 @@ class Uploads:
             raise Unavailable(_BUSY)
 
     def _fits(self, upload: _Upload) -> bool:
-        return upload.size <= self._free and not (self._huge and upload.size > HUGE_BYTES)
+        return upload.size <= (self._room_beside_huge() if self._huge else self._free)
+
+    def _room_beside_huge(self) -> int:
+        held_by_others = MAX_BYTES - self._free - self._huge[0].size
+        return _BESIDE_HUGE_BYTES - held_by_others
 
     def _admit(self, upload: _Upload) -> None:
         self._free -= upload.size
@@ -100,9 +105,13 @@ class Uploads:
         with upload.scope:
             body = await receive()
             self._receiving.remove(upload)
+            size = len(body.data) + _OVERHEAD
             if body.is_huge:
+                if self._huge and size + sum(each.size for each in self._huge[1:]) > HUGE_BYTES:
+                    del body  # The refusal's traceback would keep it.
+                    raise Unavailable(_BUSY)
                 self._huge.append(upload)
-            self._resize(upload, len(body.data) + _OVERHEAD)
+            self._resize(upload, size)
             return body
         raise Unavailable("the body did not arrive in time")
 
@@ -131,7 +140,7 @@ class Uploads:
 
     def _share_out(self) -> None:
         self._admit_waiting(self._fits)
-        if self._huge and all(upload.size <= HUGE_BYTES for upload in self._receiving):
+        if self._huge and self._room_beside_huge() >= 0:
             self._huge[0].alone.set()
         for upload in self._receiving if self._waiting or self._huge else ():
             upload.scope.deadline = (upload.admitted_at or 0) + _BODY_SECONDS_IF_OTHERS_WAIT
