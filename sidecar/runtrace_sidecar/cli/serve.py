@@ -13,6 +13,7 @@ from runtrace.contract.logs import logger
 from runtrace_sidecar import allocator
 from runtrace_sidecar.cli.terminal import plain
 from runtrace_sidecar.exporter.backend import Backend, read_backend
+from runtrace_sidecar.receivers.grpc_receiver import is_worth_logging
 from runtrace_sidecar.server import Sidecar
 from runtrace_sidecar.settings import Settings
 
@@ -21,7 +22,9 @@ _RESTART = signal.SIGUSR1
 
 
 def serve_until_signalled(settings: Settings) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    to_stderr = logging.StreamHandler()
+    to_stderr.addFilter(is_worth_logging)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[to_stderr])
     logger.setLevel(logging.INFO)
     # Blocked in every thread: a handler would not wake this one if another got the signal.
     stops = {signal.SIGTERM, signal.SIGINT, _RESTART}

@@ -1,5 +1,6 @@
 """The gRPC door, with health and reflection."""
 
+import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -40,6 +41,11 @@ _OPTIONS = [
     ("grpc.server_handshake_timeout_ms", 5000),
     ("grpc.max_connection_idle_ms", 60_000),
 ]
+
+
+def is_worth_logging(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback if a call is cancelled just as we answer, which clients can repeat."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
 
 def read_request(body: bytes) -> Request:
