@@ -129,7 +129,9 @@ class Spool:
         """The file that now ends with this run, or None, with `problem` set."""
         if self.problem and not past_limit and monotonic() < self._retry_at:
             return None
-        record = pb.ExportEnvelope(runs=[run]).SerializeToString()
+        envelope = pb.ExportEnvelope()
+        envelope.runs.append(run)
+        record = envelope.SerializeToString()
         file, self._current = self._current, None
         try:
             if not (file and self._fits(file, len(record)) and file.write(record)):

@@ -19,8 +19,10 @@ class Labels(NamedTuple):
 
     @classmethod
     def of(cls, session: object, user: object, tags: Mapping[str, object] | None) -> "Labels":
-        pairs = tags.items() if isinstance(tags, Mapping) else ()
-        return cls(text(session), text(user), {text(key): text(value) for key, value in pairs})
+        texts = {}
+        if tags is not None and isinstance(tags, Mapping):
+            texts = {text(key): text(value) for key, value in tags.items()}
+        return cls(text(session), text(user), texts)
 
     def under(self, outer: "Labels") -> "Labels":
         if outer is NO_LABELS:
