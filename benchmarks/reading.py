@@ -79,7 +79,7 @@ def reading(sidecar):
 
 def growth(folder):
     heading("Growth: one JSON request", "Request", "Milliseconds", "Peak MiB above idle")
-    for spans, runs in ((10, 500), (10, 5000), (8000, 1), (80_000, 1)):
+    for spans, runs in ((10, 500), (10, 5000), (5000, 1), (50_000, 1)):
         with running_sidecar(folder / f"{spans}-{runs}", None) as sidecar:
             idle = psutil.Process(sidecar.process.pid).memory_info().rss
             bodies = iter(
