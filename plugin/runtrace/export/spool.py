@@ -129,7 +129,7 @@ class Spool:
         """The file that now ends with this run, or None, with `problem` set."""
         if self.problem and not past_limit and monotonic() < self._retry_at:
             return None
-        envelope = pb.ExportEnvelope()
+        envelope = pb.ExportEnvelope()  # Cheaper than the constructor's keyword.
         envelope.runs.append(run)
         record = envelope.SerializeToString()
         file, self._current = self._current, None

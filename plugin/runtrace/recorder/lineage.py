@@ -20,7 +20,7 @@ class Labels(NamedTuple):
     @classmethod
     def of(cls, session: object, user: object, tags: Mapping[str, object] | None) -> "Labels":
         texts = {}
-        if tags is not None and isinstance(tags, Mapping):
+        if tags is not None and isinstance(tags, Mapping):  # That check alone is slow on None.
             texts = {text(key): text(value) for key, value in tags.items()}
         return cls(text(session), text(user), texts)
 
